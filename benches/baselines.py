@@ -1,0 +1,91 @@
+"""Both methods in plain NumPy: what the kernels are timed against, and tested against."""
+
+import numpy as np
+import scipy.fft
+from numpy.lib.stride_tricks import sliding_window_view
+
+
+def published_recursion(agg, base, leaves, delay, forgetting, q):
+    """Every quantity that the paper forms, at every tick. `leaves[t]` is the outcome of `base[t - delay]`."""
+    k, m = agg.shape
+    summing, prior = np.vstack([agg, np.eye(m)]), q * np.eye(k)
+    incoherence = base[:, :k] - base[:, k:] @ agg.T
+    gram, noise, cross, covariance = np.zeros((k, k)), np.zeros((k, k)), np.zeros((k, m)), np.zeros((m, m))
+    mean, variance = np.empty(base.shape), np.empty(base.shape)
+    for t, x in enumerate(incoherence):
+        if t >= delay:
+            past = incoherence[t - delay][:, None]
+            square, residual = past * past.T, leaves[t] - mean[t - delay, k:]
+            gram, noise = forgetting * gram + square, forgetting**2 * noise + square
+            cross = forgetting * cross + past * (leaves[t] - base[t - delay, k:])
+            covariance = forgetting * covariance + (1 - forgetting) * residual[:, None] * residual
+        system = gram + prior
+        theta = np.linalg.solve(system, cross)
+        psi = np.linalg.solve(system, np.linalg.solve(system, noise).T)
+        mean[t] = summing @ (base[t, k:] + x @ theta)
+        variance[t] = (summing @ covariance @ summing.T).diagonal() * (1 + x @ psi @ x)
+    return mean, variance
+
+
+def lean_recursion(agg, base, leaves, delay, forgetting, q):
+    """The same numbers from one vector solve a tick, in the subset of NumPy that numba compiles."""
+    k, m = agg.shape
+    summing, prior = np.vstack((agg, np.eye(m))), q * np.eye(k)
+    bottom = np.ascontiguousarray(base[:, k:])
+    incoherence, outcomes = base[:, :k] - bottom @ agg.T, leaves @ summing.T
+    gram, noise, cross, spread = np.zeros((k, k)), np.zeros((k, k)), np.zeros((k, m)), np.zeros(k + m)
+    mean, variance = np.empty(base.shape), np.empty(base.shape)
+    for t in range(len(base)):
+        if t >= delay:
+            past = incoherence[t - delay]
+            square = np.outer(past, past)
+            gram, noise = forgetting * gram + square, forgetting**2 * noise + square
+            cross = forgetting * cross + np.outer(past, leaves[t] - bottom[t - delay])
+            spread = forgetting * spread + (1 - forgetting) * (outcomes[t] - mean[t - delay]) ** 2
+        z = np.linalg.solve(gram + prior, incoherence[t])
+        mean[t] = summing @ (bottom[t] + z @ cross)
+        variance[t] = spread * (1 + z @ noise @ z)
+    return mean, variance
+
+
+def default_segment(length):
+    return max(length // 4, min(32, length // 3))
+
+
+def hann(segment):
+    return np.sin(np.pi * np.arange(segment) / segment) ** 2
+
+
+def score_batch(history, actual, forecast, spectra, xp=np):
+    """SCP and LUR in NumPy, JAX or torch, given `spectra`: centred windows to (instances, segments, bins)."""
+    centres = [values.mean(-1)[:, None] for values in (history, actual)]
+    centred = actual - centres[1]
+    future = spectra(centred).conj()
+
+    def coherent_power(values):
+        own = spectra(values)
+        cross = (own * future).sum(1)
+        return ((cross.real**2 + cross.imag**2) / (own.real**2 + own.imag**2).sum(1)).sum(1)
+
+    predictable, variance = coherent_power(history - centres[0]), (centred * centred).mean(-1)
+    share = predictable / (future.real**2 + future.imag**2).sum((1, 2))
+    bound = (centres[1] - centres[0])[:, 0] ** 2 + variance * (1 - share)
+    scores = {"coherent_share": share, "mse_bound": bound, "scp": xp.clip(1 - bound / variance, 0, None)}
+    if forecast is not None:
+        scores["lur"] = coherent_power(forecast - forecast.mean(-1)[:, None]) / predictable
+        scores["mse"] = ((actual - forecast) ** 2).mean(-1)
+    return scores
+
+
+def chunked_score(history, actual, forecast=None, segment=None, hop=None, taper=None):
+    """`score_batch` in NumPy on (instances, length) arrays, in chunks that stay in cache."""
+    segment = segment or default_segment(actual.shape[1])
+    taper = (hann(segment) if taper is None else taper).astype(actual.dtype)
+
+    def spectra(values):
+        return scipy.fft.rfft(sliding_window_view(values, segment, axis=1)[:, :: hop or segment // 2] * taper)
+
+    size = max(1, 24 * 1024 // actual.shape[1])
+    parts = [slice(first, first + size) for first in range(0, len(actual), size)]
+    scores = [score_batch(history[at], actual[at], None if forecast is None else forecast[at], spectra) for at in parts]
+    return {name: np.concatenate([part[name] for part in scores]) for name in scores[0]}

@@ -1,0 +1,71 @@
+project(
+  'cohercast', 'c', 'cython',
+  version: '0.1.0',
+  license: 'BSD-3-Clause',
+  meson_version: '>=1.3',
+  default_options: ['buildtype=release', 'c_std=gnu11'],
+)
+
+py = import('python').find_installation(pure: false)
+cc = meson.get_compiler('c')
+if cc.get_argument_syntax() != 'gcc'
+  error('cohercast needs GCC or Clang: its kernels use their vector types')
+endif
+
+numpy_include = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
+checks = get_option('bounds_checks') ? 'True' : 'False'
+add_project_arguments(
+  '-3', '-I' + meson.project_source_root() / 'src',
+  '-Xboundscheck=' + checks, '-Xinitializedcheck=' + checks, '-Xwraparound=False', '-Xcdivision=True',
+  '-Xcpow=True', '-Xauto_pickle=False',
+  language: 'cython',
+)
+add_project_arguments(
+  '-I' + numpy_include, '-I' + meson.project_source_root() / 'src/cohercast/_kernels/include',
+  '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION', '-fno-math-errno', '-ffp-contract=fast',
+  language: 'c',
+)
+libraries = [dependency('threads'), cc.find_library('m', required: false)]
+
+instruction_sets = {'baseline': []}
+if host_machine.cpu_family() == 'x86_64'
+  instruction_sets += {
+    'avx2': ['-mavx2', '-mfma'],
+    'avx512': ['-mavx2', '-mfma', '-mavx512f', '-mavx512dq', '-mavx512vl'],
+  }
+endif
+
+# Module name: [source, C flags]. One source may be built several times under different names.
+extensions = {}
+foreach name : ['_kernels/cpu', '_kernels/engine', '_kernels/fftw', '_kernels/welch', '_kernels/tally', 'embed/reconciler', 'embed/scorer']
+  extensions += {name: [name + '.pyx', []]}
+endforeach
+# The kernels' loops are vectorised by hand and often short: the compiler's own versions only slow them.
+by_hand = cc.get_supported_arguments(
+  '-fno-tree-loop-vectorize', '-fno-tree-loop-distribute-patterns', '-fno-builtin-memcpy', '-fno-builtin-memset',
+  '--param=max-completely-peeled-insns=4000',
+)
+foreach isa, flags : instruction_sets
+  extensions += {'_kernels/tick_' + isa: ['_kernels/tick/tick.pyx', flags + by_hand]}
+  extensions += {'_kernels/spectra_' + isa: ['_kernels/spectra/spectra.pyx', flags + by_hand]}
+  extensions += {'_kernels/linear_' + isa: ['_kernels/linear/linear.pyx', flags]}
+endforeach
+extensions += {'_kernels/spectra_single': ['_kernels/spectra/spectra.pyx', ['-DCOHERCAST_ONE_LANE']]}
+
+foreach name, build : extensions
+  py.extension_module(
+    name.split('/')[1], 'src/cohercast' / build[0],
+    c_args: build[1],
+    cython_args: ['--module-name', 'cohercast.' + name.replace('/', '.')],
+    dependencies: libraries,
+    subdir: 'cohercast' / name.split('/')[0],
+    install: true,
+  )
+endforeach
+
+install_subdir(
+  'src/cohercast',
+  install_dir: py.get_install_dir(),
+  install_tag: 'python-runtime',
+  exclude_directories: ['_kernels/linear', '_kernels/tick', '_kernels/spectra', '_kernels/include'],
+)

@@ -1,0 +1,23 @@
+"""Cython kernels, and the choice between their builds for each instruction set."""
+
+import os
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+from cohercast._kernels.cpu import instruction_sets
+
+AVAILABLE = instruction_sets()
+isa = os.environ.get("COHERCAST_ISA", "").strip().lower() or AVAILABLE[-1]
+if isa not in AVAILABLE:
+    raise ImportError(f"COHERCAST_ISA is {isa!r}, but this processor runs only {', '.join(AVAILABLE)}")
+
+
+def variant(kernel: str) -> ModuleType:
+    """The build of a kernel for the chosen instruction set."""
+    return _load(kernel, isa)
+
+
+@cache
+def _load(kernel: str, instruction_set: str) -> ModuleType:
+    return import_module(f"cohercast._kernels.{kernel}_{instruction_set}")

@@ -1,0 +1,171 @@
+# Segment spectra and their sums. Two real segments share one complex transform; each is first scaled to
+# unit variance, or the larger one's rounding error would swamp the smaller.
+
+cdef double EMPTY_BIN = 1e-26  # share of a window's power below which a bin holds only rounding error
+
+
+cdef struct Segment:
+    const vec* values
+    const Moments* moments  # what to centre and scale by
+    vec* spectrum
+    const char* ahead  # prefetched while windowing, `pace` bytes a step
+    Py_ssize_t pace
+
+
+cdef struct Spectra:  # a window's segment spectra
+    vec** segments
+    vec* offsets  # or NULL: for each segment, a constant still to be added to its values
+
+
+cdef struct BinSums:
+    vec xx, yy, real, imaginary  # the last two of conj(X) Y
+
+
+cdef inline Segment cut(
+    const Job* job, const vec* tile, const Moments* moments, Py_ssize_t s, vec* spectrum, Ahead ahead
+) noexcept nogil:
+    cdef Py_ssize_t pace = <Py_ssize_t>(ahead.size * job.per_windowed_value) + (ahead.size > 0)
+    return Segment(tile + s * job.hop, moments, spectrum, ahead.start + s * job.segment * pace, pace)
+
+
+cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, const Segment* b) noexcept nogil:
+    if job.transform.waves != NULL:
+        transform_directly(job, scratch, a)
+        if b.spectrum != a.spectrum:
+            transform_directly(job, scratch, b)
+        return
+    cdef vec* buffer = <vec*>scratch.transform
+    cdef const int* slots = job.transform.input_slots
+    cdef const vec* a_values = a.values
+    cdef const vec* b_values = b.values
+    cdef const double* window = job.window
+    cdef vec zero = splat(0), a_level = a.moments.level, b_level = b.moments.level
+    cdef vec a_size = root(a.moments.variance), b_size = root(b.moments.variance)
+    cdef vec a_scale = where_above(a_size, zero, splat(1) / a_size, zero)
+    cdef vec b_scale = where_above(b_size, zero, splat(1) / b_size, zero)
+    cdef vec a_shift = a.moments.excess * a_scale, b_shift = b.moments.excess * b_scale
+    cdef vec first, second, plus_real, plus_imaginary, minus_real, minus_imaginary
+    cdef vec* place
+    cdef Py_ssize_t t, k, segment = job.segment
+    for t in range(segment):
+        first = ((a_values[t] - a_level) * a_scale - a_shift) * window[t]
+        second = ((b_values[t] - b_level) * b_scale - b_shift) * window[t]
+        prefetch(a.ahead + t * a.pace)
+        prefetch(b.ahead + t * b.pace)
+        place = buffer + 2 * slots[t]
+        place[0], place[1] = even_lanes(first, second), odd_lanes(first, second)
+    place = buffer if job.transform.in_place else <vec*>scratch.transformed
+    job.transform.execute(job.transform.plan, buffer, place)
+    buffer = place
+
+    # With Z the transform of a + i b: A[k] = (Z[k] + conj Z[-k]) / 2 and B[k] = (Z[k] - conj Z[-k]) / 2i.
+    cdef vec* a_out = a.spectrum
+    cdef vec* b_out = b.spectrum
+    slots = job.transform.output_slots
+    a_size, b_size = where_above(a_size, zero, 0.5 * a_size, zero), where_above(b_size, zero, 0.5 * b_size, zero)
+    for k in range(job.bins):
+        place = buffer + 2 * slots[k]
+        plus_real, plus_imaginary = even_lanes(place[0], place[1]), odd_lanes(place[0], place[1])
+        place = buffer + 2 * slots[segment - k]
+        minus_real, minus_imaginary = even_lanes(place[0], place[1]), odd_lanes(place[0], place[1])
+        b_out[2 * k] = (plus_imaginary + minus_imaginary) * b_size
+        b_out[2 * k + 1] = (minus_real - plus_real) * b_size
+        a_out[2 * k] = (plus_real + minus_real) * a_size
+        a_out[2 * k + 1] = (plus_imaginary - minus_imaginary) * a_size
+
+
+cdef void transform_directly(const Job* job, Scratch* scratch, const Segment* a) noexcept nogil:
+    """The DFT as a matrix product, on the even and odd halves, four bins at a time."""
+    cdef vec* folded = <vec*>scratch.transform
+    cdef const double* waves = job.transform.waves
+    cdef vec early, late, level = a.moments.level, excess = a.moments.excess
+    cdef vec[8] sums
+    cdef Py_ssize_t t, k, i, bins = job.bins, segment = job.segment
+    for t in range(bins):
+        early, late = (a.values[t] - level - excess) * job.window[t], splat(0)
+        if 0 < t < segment - t:
+            late = (a.values[segment - t] - level - excess) * job.window[segment - t]
+        prefetch(a.ahead + 2 * t * a.pace)
+        prefetch(a.ahead + (2 * t + 1) * a.pace)
+        folded[2 * t], folded[2 * t + 1] = early + late, early - late
+    for k in range(0, bins, 4):
+        for i in range(8):
+            sums[i] = splat(0)
+        for t in range(bins):
+            for i in range(8):
+                sums[i] += folded[2 * t + i % 2] * waves[i]
+            waves += 8
+        for i in range(8):
+            if 2 * k + i < 2 * bins:
+                a.spectrum[2 * k + i] = sums[i]
+
+
+cdef inline void transform_window(
+    const Job* job, Scratch* scratch, const vec* tile, const Moments* moments, Ahead ahead,
+    Py_ssize_t first, Py_ssize_t count, vec** spectra,
+) noexcept nogil:
+    """Segments of one window, paired with each other so that they share nothing with another series."""
+    cdef Segment a, b
+    cdef Py_ssize_t s, other
+    for s in range(0, count, 2):
+        other = min(s + 1, count - 1)
+        a = cut(job, tile, moments, first + s, spectra[s], ahead)
+        b = cut(job, tile, moments, first + other, spectra[other], ahead)
+        transform_pair(job, scratch, &a, &b)
+
+
+cdef inline void point_at(const Job* job, vec** pointers, double* memory, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t s
+    for s in range(count):
+        pointers[s] = <vec*>memory + s * 2 * job.bins
+
+
+cdef inline void sum_bins(
+    const Job* job, const Spectra* x, const Spectra* y, Py_ssize_t count, BinSums* sums,
+    Py_ssize_t first, Py_ssize_t last, bint shifted, bint resume,
+) noexcept nogil:
+    cdef vec xx, yy, real, imaginary, x_real, x_imaginary, y_real, y_imaginary
+    cdef Py_ssize_t k, s
+    for k in range(first, last):
+        xx, yy, real, imaginary = splat(0), splat(0), splat(0), splat(0)
+        if resume:
+            xx, yy, real, imaginary = sums[k].xx, sums[k].yy, sums[k].real, sums[k].imaginary
+        for s in range(count):
+            x_real, x_imaginary = x.segments[s][2 * k], x.segments[s][2 * k + 1]
+            y_real, y_imaginary = y.segments[s][2 * k], y.segments[s][2 * k + 1]
+            if shifted:
+                y_real += y.offsets[s] * job.leakage[2 * k]
+                y_imaginary += y.offsets[s] * job.leakage[2 * k + 1]
+                if x.offsets != NULL:
+                    x_real += x.offsets[s] * job.leakage[2 * k]
+                    x_imaginary += x.offsets[s] * job.leakage[2 * k + 1]
+            xx = xx + x_real * x_real + x_imaginary * x_imaginary
+            yy = yy + y_real * y_real + y_imaginary * y_imaginary
+            real = real + x_real * y_real + x_imaginary * y_imaginary
+            imaginary = imaginary + x_real * y_imaginary - x_imaginary * y_real
+        sums[k].xx, sums[k].yy, sums[k].real, sums[k].imaginary = xx, yy, real, imaginary
+
+
+cdef void sum_products(
+    const Job* job, const Spectra* x, const Spectra* y, Py_ssize_t count, BinSums* sums,
+    Py_ssize_t first, Py_ssize_t last, bint resume,
+) noexcept nogil:
+    """Sxx, Syy and Sxy over `count` segments for a range of bins, added to `sums` if resuming."""
+    cdef Py_ssize_t leaky = first if y.offsets == NULL else min(max(job.leaky_bins, first), last)
+    sum_bins(job, x, y, count, sums, first, leaky, True, resume)
+    sum_bins(job, x, y, count, sums, leaky, last, False, resume)
+
+
+cdef inline vec empty_bin_power(const Job* job, const Moments* moments) noexcept nogil:
+    """Power that a bin must exceed to count. No bin of a flat window does."""
+    cdef vec variance = variation(moments)
+    return where_above(variance, splat(0), variance * (EMPTY_BIN * job.segment * job.segments), splat(INFINITY))
+
+
+cdef inline vec inverse_above(vec value, vec threshold) noexcept nogil:
+    return where_above(value, threshold, splat(1) / value, splat(0))
+
+
+cdef inline vec coherent_power(const BinSums* sums, vec inverse_xx) noexcept nogil:
+    """|Sxy|^2 / Sxx, which is coherence times Syy, without forming a fourth power."""
+    return sums.real * inverse_xx * sums.real + sums.imaginary * inverse_xx * sums.imaginary

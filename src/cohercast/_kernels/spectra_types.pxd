@@ -1,0 +1,81 @@
+# The plain structs of the scoring kernels. Each lane is one instance; a "tile" is a window of values,
+# one vector a time step; a spectrum is (real, imaginary) vectors for each one-sided bin.
+
+cdef enum:
+    MOST_AXES = 8
+    SEGMENT_BLOCK = 8  # segments whose spectra are held at once
+    STEPS_TOGETHER = 4  # of a scan
+
+cdef enum Kind:
+    SCORE, SCAN, WELCH, MULTIPLE
+
+cdef enum:  # rows of the output; after them, each band's energy, then its predictable energy
+    SHARE, BOUND, SCP, VARIANCE, INSTANCE_FIELDS
+
+cdef enum:  # rows that follow for each model; after them, each band's used energy, then its error
+    MSE, LUR, USED, BIAS, MISMATCH, REMOVED, MODEL_FIELDS
+
+
+cdef struct Transform:  # a complex DFT of (segment, lanes)
+    void (*execute)(void* plan, void* source, void* target) noexcept nogil
+    void* plan
+    bint in_place
+    const int* input_slots  # where each time step goes
+    const int* output_slots  # where each frequency comes out; one more entry repeats the first
+    const double* waves  # instead, for a length that FFTW is slow at: (blocks of 4 bins, time, 4, cosine and sine)
+
+
+cdef struct Source:  # a caller's array, with strides in bytes
+    const char* data
+    char kind  # NumPy's
+    int size
+    Py_ssize_t per_time, per_channel, channels
+    Py_ssize_t[MOST_AXES] strides
+
+
+cdef struct Job:
+    Kind kind
+    Transform transform
+    const double* window
+    Py_ssize_t length, horizon  # values scored, and values whose error counts; after any differencing
+    Py_ssize_t segment, hop, segments, bins
+    double per_windowed_value  # 1 / (segment x segments)
+    bint difference
+    Py_ssize_t bands
+    const int* band_of_bin
+
+    int axes
+    Py_ssize_t[MOST_AXES] shape
+    Py_ssize_t instances, models
+    Source history, actual
+    const Source* forecasts
+    double* out  # (rows, instances), except for WELCH
+
+    # SCAN: a chain is a group of origins that moves on by one hop at each step.
+    Py_ssize_t series_length, origin_stride, advance, chain_steps, ring
+    Py_ssize_t leaky_bins  # those that a constant reaches through the window ...
+    const double* leakage  # ... and by how much, (bins, 2)
+
+    double density  # WELCH: the scale of the spectra
+    const double* overlap_correlation  # MULTIPLE: (bins, segments, 2), by lag
+
+
+cdef struct Scratch:  # one thread's
+    double* transform
+    double* transformed
+    double* history
+    double* actual
+    double* forecast
+    double* spectra
+    double* actual_spectra
+    double* sums
+    double* band_sums
+    double* offsets
+    double* matrices
+    double** pointers
+    bint overflow  # an infinite or enormous value was met
+
+
+cdef struct SpectraKernel:
+    Py_ssize_t lanes
+    void (*run)(const Job* job, Scratch* scratch, Py_ssize_t first, Py_ssize_t last) noexcept nogil

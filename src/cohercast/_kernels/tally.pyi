@@ -1,0 +1,3 @@
+from cohercast._checks import Floats, Integers
+
+def add(cells: Floats, quantity: int, cell_of: Integers, values: Floats) -> None: ...

@@ -1,0 +1,51 @@
+# Threads that last for one call: a lasting pool would hang after fork.
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    int pthread_create(pthread_t* thread, const void* attributes, void* (*start)(void*) noexcept nogil, void* argument)
+    int pthread_join(pthread_t thread, void** result)
+
+cdef extern from * nogil:
+    """
+    #define claim(flag) (!__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE))
+    #define release(flag) __atomic_store_n(flag, 0, __ATOMIC_RELEASE)
+    #define take_ticket(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
+    """
+    bint claim(int* flag)
+    void release(int* flag)
+    Py_ssize_t take_ticket(Py_ssize_t* counter)
+
+cdef enum:
+    MOST_THREADS = 256
+
+ctypedef void (*Task)(void* context, Py_ssize_t worker, Py_ssize_t piece) noexcept nogil
+
+cdef struct Crew:
+    Task task
+    void* context
+    Py_ssize_t pieces, next_piece, next_worker
+
+
+cdef inline void* take_pieces(void* argument) noexcept nogil:
+    cdef Crew* crew = <Crew*>argument
+    cdef Py_ssize_t worker = take_ticket(&crew.next_worker), piece = take_ticket(&crew.next_piece)
+    while piece < crew.pieces:
+        crew.task(crew.context, worker, piece)
+        piece = take_ticket(&crew.next_piece)
+    return NULL
+
+
+cdef inline void share_out(
+    Task task, void* context, Py_ssize_t pieces, Py_ssize_t workers, bint caller_works
+) noexcept nogil:
+    """Run every piece on at most `workers` threads. No signal can cut this short."""
+    cdef Crew crew = Crew(task, context, pieces, 0, 0)
+    cdef pthread_t[MOST_THREADS] threads
+    cdef Py_ssize_t i, started = 0
+    for i in range(min(workers, pieces, <Py_ssize_t>MOST_THREADS) - caller_works):
+        started += pthread_create(&threads[started], NULL, take_pieces, &crew) == 0
+    if caller_works or started == 0:
+        take_pieces(&crew)
+    for i in range(started):
+        pthread_join(threads[i], NULL)

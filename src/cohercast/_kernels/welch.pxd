@@ -1,0 +1,15 @@
+from cohercast._kernels.spectra_types cimport Job, Scratch, Source, SpectraKernel
+
+
+cdef class Driver:
+    cdef Job job
+    cdef const SpectraKernel* kernel
+    cdef Scratch* scratches  # one a worker
+    cdef Source* forecasts
+    cdef Py_ssize_t workers
+    cdef list owned
+    cdef int busy
+
+    cdef void* keep(self, array) except? NULL
+    cdef void describe(self, Source* source, array, bint has_channels) except *
+    cdef void make_scratch(self) except *

@@ -1,0 +1,1 @@
+"""Cython interfaces for engines: cimport `cohercast.embed.reconciler` or `cohercast.embed.scorer`."""

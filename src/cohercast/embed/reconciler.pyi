@@ -1,0 +1,3 @@
+from cohercast.reconciliation.online import OnlineReconciler
+
+def address(reconciler: OnlineReconciler) -> int: ...

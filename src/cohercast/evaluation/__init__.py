@@ -1,0 +1,1 @@
+"""Accuracy by level, summaries of scores, drift, and comparison of runs."""

@@ -1,0 +1,242 @@
+"""The `Hierarchy` class."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+
+from cohercast._checks import Floats, Integers, as_floats, as_real
+from cohercast.hierarchy import constraints, graph, keys, structure, temporal
+from cohercast.hierarchy.structure import Name, Structure
+
+_DENSE_ENTRIES = 8192  # below this, NumPy's product beats the overhead of a sparse one
+
+
+class Hierarchy:
+    """Which series add up to which. Build one with a ``from_*`` method or `temporal`.
+
+    Attributes
+    ----------
+    nodes : tuple
+        Names in the order of every array's last axis: aggregates first, then leaves.
+    leaves : tuple
+        Names of the leaves.
+    levels : dict
+        Each level's name, and the names of its nodes.
+    summing_matrix : scipy.sparse.csr_array of shape (nodes, leaves)
+    aggregation_matrix : scipy.sparse.csr_array of shape (aggregates, leaves)
+    period : int
+        Ticks that a temporal hierarchy spans; otherwise 1.
+
+    Examples
+    --------
+    >>> h = Hierarchy.from_edges({"total": ["north", "south"]})
+    >>> h.nodes
+    ('total', 'north', 'south')
+    >>> h.aggregate([1, 2])
+    array([3., 1., 2.])
+    """
+
+    def __init__(self, parts: Structure) -> None:
+        if not isinstance(parts, Structure):
+            raise TypeError("build a Hierarchy with from_edges, from_matrix, from_keys, from_constraints or temporal")
+        matrix = parts.aggregation
+        self.aggregation_matrix = csr_array(
+            (matrix.data, matrix.indices.astype(np.intc, copy=False), matrix.indptr.astype(np.intc)), matrix.shape
+        )
+        self.nodes = structure.unique_names(parts.nodes, sum(matrix.shape))
+        self.period = parts.period
+        self._order = parts.order
+        self._given_labels = parts.level_labels
+
+    @classmethod
+    def from_edges(cls, edges: Mapping[Any, Iterable[Any]] | Iterable[tuple[Any, Any]]) -> "Hierarchy":
+        """From a mapping of parents to children, or from (parent, child) pairs.
+
+        A node may have several parents, so long as no node reaches a leaf by two paths.
+        """
+        return cls(graph.from_edges(edges))
+
+    @classmethod
+    def from_matrix(
+        cls,
+        agg: Any,
+        names: Iterable[Any] | None = None,
+        levels: Mapping[Any, Iterable[Any]] | Iterable[Any] | None = None,
+    ) -> "Hierarchy":
+        """From an aggregation matrix.
+
+        Parameters
+        ----------
+        agg : array or sparse matrix of shape (aggregates, leaves)
+            Any finite weights.
+        names : sequence of length aggregates + leaves, optional
+        levels : sequence of one level name a node, or mapping of levels to node names, optional
+            By default the leaves, then one level for each step of containment above them.
+        """
+        matrix = _as_sparse("agg", agg)
+        k, m = matrix.shape
+        if names is None:
+            names = [*(f"aggregate {i}" for i in range(k)), *(f"leaf {j}" for j in range(m))]
+        nodes = structure.unique_names(names, k + m)
+        for i in np.flatnonzero(np.diff(matrix.indptr) == 0):
+            raise ValueError(f"row {i} of agg ({nodes[i]!r}) is all zero; an aggregate needs at least one leaf")
+        return cls(Structure(matrix, nodes, None if levels is None else structure.labels_from(levels, nodes)))
+
+    @classmethod
+    def from_keys(cls, frame: Any, levels: Iterable[str | Sequence[str]]) -> "Hierarchy":
+        """From columns of keys, nested or crossed.
+
+        Parameters
+        ----------
+        frame : data frame, or mapping of column names to sequences
+        levels : list of lists of column names
+            Each list groups the rows into one level. The leaves are the combinations of all these
+            columns that occur. A total is added unless a level already has a single group.
+
+        Examples
+        --------
+        >>> shops = {"state": ["A", "A", "B"], "city": ["x", "y", "z"]}
+        >>> Hierarchy.from_keys(shops, [["state"], ["state", "city"]]).nodes
+        ('total', 'A', 'B', 'A/x', 'A/y', 'B/z')
+        """
+        return cls(keys.from_keys(frame, levels))
+
+    @classmethod
+    def from_constraints(cls, matrix: Any, names: Iterable[Any] | None = None) -> "Hierarchy":
+        """From constraints ``matrix @ values = 0``, which may be redundant.
+
+        The nodes keep the order of the columns. The earliest columns that the constraints
+        determine act as aggregates, and the rest are the `leaves`.
+        """
+        sparse = _as_sparse("matrix", matrix)
+        count = sparse.shape[1]
+        nodes = structure.unique_names((f"node {j}" for j in range(count)) if names is None else names, count)
+        return cls(constraints.from_constraints(sparse, nodes))
+
+    @classmethod
+    def temporal(cls, orders: Iterable[int], how: str = "sum") -> "Hierarchy":
+        """Blocks of time, each the ``"sum"`` or the ``"mean"`` of its ticks. The longest block is the period.
+
+        Examples
+        --------
+        >>> Hierarchy.temporal([4, 2, 1]).nodes
+        ('k4_1', 'k2_1', 'k2_2', 'k1_1', 'k1_2', 'k1_3', 'k1_4')
+        """
+        return cls(temporal.temporal(orders, how))
+
+    def cross(self, blocks: "Hierarchy") -> "Hierarchy":
+        """The cross-temporal hierarchy of these nodes over temporal `blocks`, with nodes named ``node@block``."""
+        if not isinstance(blocks, Hierarchy) or self.period > 1 or not 1 < blocks.period == len(blocks.leaves):
+            raise ValueError("cross takes a hierarchy of series and then a temporal one: regions.cross(day)")
+        return Hierarchy(temporal.cross(self._structure, blocks._structure))
+
+    @cached_property
+    def leaves(self) -> tuple[Name, ...]:
+        return tuple(self.nodes[j] for j in self._positions[self.aggregation_matrix.shape[0] :].tolist())
+
+    @cached_property
+    def levels(self) -> dict[Name, tuple[Name, ...]]:
+        members: dict[Name, list[Name]] = {}
+        for node, label in zip(self.nodes, self._labels, strict=True):
+            members.setdefault(label, []).append(node)
+        return {label: tuple(nodes) for label, nodes in members.items()}
+
+    @cached_property
+    def summing_matrix(self) -> csr_array:
+        identity = scipy.sparse.eye_array(self.aggregation_matrix.shape[1])
+        stacked = scipy.sparse.vstack([self.aggregation_matrix, identity], format="csr")
+        return stacked if self._order is None else stacked[np.argsort(self._order)]
+
+    def aggregate(self, leaf_values: ArrayLike) -> Floats:
+        """Every node's value, (..., nodes), from the leaves', (..., leaves)."""
+        values = as_floats("leaf_values", leaf_values)
+        k, m = self.aggregation_matrix.shape
+        if values.shape[-1:] != (m,):
+            raise ValueError(f"leaf_values has shape {values.shape}, but its last axis must hold the {m} leaves")
+        rows = values.reshape(-1, m)
+        nodes = np.empty((len(rows), k + m))
+        # In a dense product, one NaN would reach every aggregate.
+        matrix = self._fastest_matrix if np.isfinite(rows).all() else self.aggregation_matrix
+        nodes[:, :k], nodes[:, k:] = (matrix @ rows.T).T, rows
+        return (nodes if self._order is None else nodes[:, np.argsort(self._order)]).reshape(*values.shape[:-1], k + m)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Hierarchy)
+            and (self.nodes, self.leaves, self.period) == (other.nodes, other.leaves, other.period)
+            and (self.aggregation_matrix != other.aggregation_matrix).nnz == 0
+            and self.levels == other.levels
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.nodes)
+
+    def __repr__(self) -> str:
+        k, m = self.aggregation_matrix.shape
+        return f"Hierarchy({k} aggregates, {m} leaves{f', period {self.period}' if self.period > 1 else ''})"
+
+    @cached_property
+    def _labels(self) -> Sequence[Name]:
+        if self._given_labels is not None:
+            return self._given_labels
+        heights = structure.containment_heights(self.aggregation_matrix)
+        return structure.labels_from_heights(heights, self.aggregation_matrix.shape[1])
+
+    @cached_property
+    def _level_index(self) -> Integers:
+        """Each node's level, as its position in `levels`."""
+        position = {label: i for i, label in enumerate(self.levels)}
+        return np.array([position[label] for label in self._labels])
+
+    @cached_property
+    def _positions(self) -> Integers:
+        """Where the aggregates, then the leaves, stand among the nodes."""
+        return np.arange(len(self.nodes)) if self._order is None else self._order
+
+    @cached_property
+    def _fastest_matrix(self) -> Any:
+        matrix = self.aggregation_matrix
+        return matrix.toarray() if matrix.shape[0] * matrix.shape[1] <= _DENSE_ENTRIES else matrix
+
+    @cached_property
+    def _constraints(self) -> Any:
+        """C = [I, -A] in the nodes' order, so that C @ values is the incoherence; dense if small."""
+        k = self.aggregation_matrix.shape[0]
+        if isinstance(self._fastest_matrix, np.ndarray):
+            stacked = np.hstack([np.eye(k), -self._fastest_matrix])
+        else:
+            stacked = scipy.sparse.hstack([scipy.sparse.eye_array(k), -self.aggregation_matrix], format="csr")
+        return stacked if self._order is None else stacked[:, np.argsort(self._order)]
+
+    @property
+    def _structure(self) -> Structure:
+        return Structure(self.aggregation_matrix, self.nodes, self._labels, self.period, self._order)
+
+
+def require_hierarchy(value: object) -> Hierarchy:
+    if not isinstance(value, Hierarchy):
+        raise TypeError(f"expected a Hierarchy, such as Hierarchy.from_matrix(agg), not {type(value).__name__}")
+    return value
+
+
+def _as_sparse(name: str, matrix: Any) -> csr_array:
+    values = matrix if scipy.sparse.issparse(matrix) else as_real(name, matrix)
+    if values.ndim != 2 or 0 in values.shape:
+        raise ValueError(f"{name} must be a matrix with at least one row and column, but has shape {values.shape}")
+    if values.dtype.kind == "c":
+        raise TypeError(f"{name} must hold real numbers, not {values.dtype}")
+    structure.refuse_entries(max(values.shape))
+    sparse = csr_array(values.astype(float))
+    sparse.check_format(full_check=True)
+    structure.refuse_entries(sparse.nnz)
+    sparse.sum_duplicates()
+    sparse.eliminate_zeros()
+    for entry in np.flatnonzero(~np.isfinite(sparse.data)):
+        row = np.searchsorted(sparse.indptr, entry, side="right") - 1
+        raise ValueError(f"{name} holds {sparse.data[entry]} at row {row}, column {sparse.indices[entry]}")
+    return sparse

@@ -1,0 +1,1 @@
+"""Welch spectra, SCP and LUR, scans and extensions."""

@@ -1,0 +1,149 @@
+"""How a window is cut into segments and bins, and what follows from that alone."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from cohercast._checks import Floats, as_floats, real_number, refuse_dense, whole_number
+from cohercast.predictability.bands import Bands, BandsLike, as_bands
+
+FEWEST_SEGMENTS = 3
+LONGEST_CACHED = 2**14  # values in a segment; with the caches' sizes, this bounds what they hold
+
+Window: TypeAlias = str | tuple[Any, ...] | ArrayLike
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The settings of a Welch estimate.
+
+    Attributes
+    ----------
+    length : int
+        Values of history, and of future, that are scored; with `difference`, the number of differences.
+    segment, hop, segments : int
+    """
+
+    length: int
+    segment: int
+    hop: int
+    window: Hashable
+    bands: Bands | None
+    difference: bool
+
+    @property
+    def segments(self) -> int:
+        return (self.length - self.segment) // self.hop + 1
+
+    @property
+    def frequencies(self) -> Floats:
+        return np.arange(self.segment // 2 + 1) / self.segment
+
+    @cached_property
+    def taper(self) -> Floats:
+        if self.window == "hann":
+            return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(self.segment) / self.segment)
+        if isinstance(self.window, bytes):
+            values = np.frombuffer(self.window)
+        else:
+            from scipy.signal import get_window
+
+            values = np.ascontiguousarray(get_window(self.window, self.segment), float)
+        if len(values) != self.segment or not np.isfinite(values).all() or not values.any():
+            raise ValueError(f"window must hold {self.segment} finite values, one for each of a segment, not all zero")
+        return values / np.abs(values).max()
+
+    @cached_property
+    def overlaps(self) -> Floats:
+        """rho[j]: the correlation between the tapers of segments j hops apart."""
+        taper, rho = self.taper, np.zeros(self.segments)
+        for j, shift in enumerate(range(0, min(self.segment, self.segments * self.hop), self.hop)):
+            rho[j] = np.sum(taper[shift:] * taper[: self.segment - shift])
+        return np.asarray(rho / rho[0])
+
+    @cached_property
+    def noise_floor(self) -> float:
+        """The mean coherence of two independent white noises."""
+        n = self.segments
+        return float((2 * np.sum((1 - np.arange(n) / n) * self.overlaps**2) - 1) / n)
+
+    @cached_property
+    def overlap_correlation(self) -> NDArray[np.complex128]:
+        """(bins, lags): the correlation between one bin of two segments of white noise."""
+        phase = np.outer(self.frequencies, self.hop * np.arange(self.segments))
+        return np.asarray(self.overlaps * np.exp(2j * np.pi * phase))
+
+    @cached_property
+    def density(self) -> float:
+        return float(1 / (self.segments * np.sum(self.taper**2)))
+
+    @cached_property
+    def leakage(self) -> NDArray[np.complex128]:
+        """The taper's own spectrum, up to its last bin that is not rounding error."""
+        spectrum = np.fft.rfft(self.taper)
+        return spectrum[: np.flatnonzero(np.abs(spectrum) > 1e-14 * np.abs(spectrum).max())[-1] + 1]
+
+    @property
+    def band_count(self) -> int:
+        return 0 if self.bands is None else len(self.bands.names)
+
+    @cached_property
+    def band_of_bin(self) -> NDArray[np.intc] | None:
+        if self.bands is None:
+            return None
+        inner = np.array(self.bands.edges[1 : self.band_count]) * (1 - 1e-12)  # a bin on an edge is above it
+        return np.searchsorted(inner, self.frequencies, side="right").astype(np.intc)
+
+    def __repr__(self) -> str:
+        return f"Grid(length={self.length}, segment={self.segment}, hop={self.hop}, segments={self.segments})"
+
+
+def make_grid(
+    values: int, segment: int | None, overlap: float, window: Window, bands: BandsLike = None, difference: bool = False
+) -> Grid:
+    """The grid for windows of this many values, or an error that says what would work."""
+    length, taper = values - bool(difference), _hashable(window)
+    if not 0 <= real_number("overlap", overlap) < 1:
+        raise ValueError(f"overlap is a share of the segment, at least 0 and below 1; got {overlap}")
+    if segment is not None:
+        segment = whole_number("segment", segment, least=2)
+    else:
+        segment = len(taper) // 8 if isinstance(taper, bytes) else max(length // 4, min(32, length // 3))
+    if segment < 2 or length < _span(segment, overlap):
+        longest = next((s for s in range(int(length / (3 - 2 * overlap)) + 2, 1, -1) if _span(s, overlap) <= length), 0)
+        remedy = f"a segment from 2 to {longest}, or " if longest else ""
+        raise ValueError(
+            f"windows of {values} values give fewer than {FEWEST_SEGMENTS} segments of {max(segment, 2)}, and coherence "
+            f"from so few means nothing; use {remedy}windows of at least "
+            f"{(_span(segment, overlap) if segment >= 2 else 6) + bool(difference)} values"
+        )
+    grid = Grid(length, segment, _hop(segment, overlap), taper, as_bands(bands), bool(difference))
+    refuse_dense(f"the spectra of {grid.segments:,} segments", grid.segments * segment, "use less overlap", 2**33)
+    return _known(grid) if length <= 4 * LONGEST_CACHED else grid
+
+
+@lru_cache(maxsize=32)
+def _known(grid: Grid) -> Grid:
+    """An equal grid whose arrays may be formed already."""
+    return grid
+
+
+def _hop(segment: int, overlap: float) -> int:
+    return max(1, int(segment * (1 - overlap) + 1e-9))
+
+
+def _span(segment: int, overlap: float) -> int:
+    return segment + (FEWEST_SEGMENTS - 1) * _hop(segment, overlap)
+
+
+def _hashable(window: Window) -> Hashable:
+    if isinstance(window, str) or (isinstance(window, tuple) and window and isinstance(window[0], str)):
+        return window
+    values = as_floats("window", window)
+    if values.ndim != 1:
+        raise ValueError(f"window must be a name that scipy.signal.get_window knows, or a 1-D array; got {window!r}")
+    return values.tobytes()

@@ -1,0 +1,1 @@
+"""Online and batch reconciliation, their predictive distributions, and saved state."""

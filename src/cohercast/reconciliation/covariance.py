@@ -1,0 +1,102 @@
+"""Estimates of the base forecasts' error covariance, as a diagonal plus a low-rank part."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cohercast import _kernels
+from cohercast._checks import Floats, as_floats
+from cohercast.hierarchy import Hierarchy
+from cohercast.reconciliation.residuals import Residuals
+
+_LEAST_INTENSITY = 1e-8  # keeps the diagonal, which the sparse solver stands on
+_EXACT_NODE = 1e-8  # a node that was never wrong gets this share of the smallest other variance
+
+
+class Covariance(NamedTuple):
+    """W = diag(diagonal) + weight factor' factor"""
+
+    diagonal: Floats
+    factor: Floats  # (rank, nodes)
+    weight: float = 1.0
+
+
+def positive(variances: Floats) -> Floats:
+    """Variances without zeros, so that every constraint can still be met."""
+    above = variances > 0
+    if above.all():
+        return variances
+    return np.where(above, variances, _EXACT_NODE * variances[above].min() if above.any() else 1.0)
+
+
+def diagonal_only(variances: Floats) -> Covariance:
+    return Covariance(positive(variances), np.zeros((0, len(variances))))
+
+
+def sample_covariance(residuals: Residuals) -> Covariance:
+    return Covariance(np.zeros(len(residuals.variances)), residuals.rows, 1 / residuals.divisor)
+
+
+def estimate(method: str, hierarchy: Hierarchy, residuals: Residuals | None) -> tuple[Covariance, float | None]:
+    """The W that a least-squares method stands on, and its shrinkage intensity if it has one."""
+    if method == "ols":
+        return diagonal_only(np.ones(len(hierarchy.nodes))), None
+    if method == "wls_struct":  # the variances if the leaves' errors were alike and independent
+        a, variances = hierarchy._fastest_matrix, np.ones(len(hierarchy.nodes))
+        variances[hierarchy._positions[: a.shape[0]]] = (a * a).sum(axis=1)
+        return diagonal_only(variances), None
+    if residuals is None:
+        raise ValueError(f"{method} needs residuals, (rows, nodes); without them use ols, wls_struct or bottom_up")
+    if method == "wls_var":
+        return diagonal_only(residuals.variances), None
+    if method == "wls_level":
+        level = hierarchy._level_index
+        counts = np.ones(len(level)) if residuals.counts is None else residuals.counts
+        return diagonal_only(
+            (np.bincount(level, counts * residuals.variances) / np.bincount(level, counts))[level]
+        ), None
+    if method == "mint_cov":
+        aggregates = hierarchy.aggregation_matrix.shape[0]
+        if residuals.divisor < aggregates:
+            raise ValueError(
+                f"{len(residuals.rows)} rows of residuals cannot give mint_cov a covariance for {aggregates} "
+                "aggregates; use mint_shrink"
+            )
+        return sample_covariance(residuals), None
+    intensity = shrinkage_intensity(residuals)
+    diagonal = intensity * positive(residuals.variances)
+    rank = len(residuals.rows) if intensity < 1 else 0
+    return Covariance(diagonal, residuals.rows[:rank], (1 - intensity) / residuals.divisor), intensity
+
+
+def from_matrix(matrix: ArrayLike, nodes: int) -> Covariance:
+    """A user's own covariance, or its diagonal."""
+    values = as_floats("method, if not a name,", matrix)
+    if values.shape not in ((nodes,), (nodes, nodes)) or not np.isfinite(values).all():
+        raise ValueError(f"a covariance must be finite and of shape {(nodes, nodes)} or {(nodes,)}, not {values.shape}")
+    variances = values if values.ndim == 1 else values.diagonal()
+    if variances.min() < 0:
+        raise ValueError(f"the covariance has a negative variance, at node {variances.argmin()}")
+    if np.count_nonzero(values) == np.count_nonzero(variances):
+        return diagonal_only(variances.copy())
+    scale = np.sqrt(positive(variances))
+    correlation = values / scale / scale[:, None]
+    if np.abs(correlation - correlation.T).max() > 1e-6:
+        raise ValueError("the covariance must be symmetric")
+    try:
+        root = np.linalg.cholesky(correlation).T
+    except np.linalg.LinAlgError:
+        eigenvalues, vectors = np.linalg.eigh(correlation)
+        if eigenvalues[0] < -1e-8 * eigenvalues[-1]:
+            raise ValueError("the covariance must be positive semi-definite: it has a negative eigenvalue") from None
+        root = (vectors * np.sqrt(np.maximum(eigenvalues, 0))).T
+    return Covariance(np.zeros(nodes), root * scale)
+
+
+def shrinkage_intensity(residuals: Residuals, weights: Floats | None = None) -> float:
+    """Schäfer and Strimmer's intensity toward the diagonal. Rows come scaled by the roots of any weights."""
+    intensity: float = _kernels.variant("linear").shrinkage_intensity(
+        residuals.rows, residuals.variances * residuals.divisor, weights
+    )
+    return max(intensity, _LEAST_INTENSITY)

@@ -1,0 +1,101 @@
+"""Turns a call's arguments into what the engine takes, or says what is wrong with them."""
+
+from typing import Any
+
+import numpy as np
+
+from cohercast._checks import Floats, as_floats, first_index
+from cohercast.reconciliation.residuals import LARGEST_VALUE
+from cohercast.reconciliation.state import State
+
+
+def regressor_count(regressors: Any, many: bool) -> int:
+    if regressors is None:
+        return 0
+    shape = as_floats("regressors", regressors).shape
+    return shape[-1] if len(shape) > many else 1
+
+
+def prepare(
+    state: State, many: bool, issues: bool, base: Any, observed: Any, regressors: Any, row_variance: Any
+) -> tuple[Any, Any, Any, Any]:
+    """(base, observed, regressors, row_variance) as contiguous float64 arrays of exactly the engine's shapes."""
+    hierarchy, settings = state.hierarchy, state.settings
+    axes = ["member"] * (settings.batch is not None) + ["horizon"] * isinstance(settings.horizon, tuple)
+    ticks: tuple[int, ...] = ()
+    if issues:
+        base = as_floats("base", base)
+        ticks = (base.shape[:1] or (1,)) if many else ()
+        if base.shape != (*ticks, *state.base_shape):
+            layout = ", ".join(f"{axis}s" for axis in ["tick"] * many + axes + ["node"])
+            raise ValueError(
+                f"base has shape {base.shape}, but must be ({layout}) = {_shape(many, state.base_shape)}"
+                + _wrong_method(base.shape, state.base_shape, many)
+            )
+        if regressors is not None:
+            regressors = as_floats("regressors", regressors)
+            regressors = regressors if regressors.ndim > many else regressors[..., None]
+            regressors = _spread("regressors", regressors, (*ticks, *state.regressor_shape), keeps_last=True)
+        if row_variance is not None:
+            row_variance = _spread("row_variance", as_floats("row_variance", row_variance), base.shape[:-1], False)
+    if observed is not None:
+        observed = as_floats("observed", observed)
+        ticks = ticks if issues else observed.shape[:many]
+        expected = (*ticks, *state.observed_shape)
+        if observed.shape == (*expected, 1) and len(hierarchy.leaves) == hierarchy.period:
+            observed = observed.reshape(expected)
+        if observed.shape != expected:
+            what = "the newest value of each series" if hierarchy.period > 1 else "the leaves alone"
+            raise ValueError(
+                f"observed has shape {observed.shape}, but must be {expected}: {what}, for each tick of base"
+            )
+
+    if settings.batch is None:
+        series = hierarchy.leaves
+        if hierarchy.period > 1:
+            series = tuple(str(leaf).rpartition("@")[0] or "the series" for leaf in series[:: hierarchy.period])
+        clock = state.engine.position[0]
+        _refuse_overflow("base", base, many, clock, "node", hierarchy.nodes)
+        _refuse_overflow("observed", observed, many, clock, "node", series)
+        _refuse_overflow("regressors", regressors, many, clock, "column", range(state.regressors))
+        if row_variance is not None and (bad := ~((row_variance > 0) & (row_variance <= LARGEST_VALUE))).any():
+            where = first_index(bad)
+            raise ValueError(
+                f"row_variance must be positive and finite, but is {row_variance[where]} at tick {where[0] if many else clock}"
+            )
+    return base, observed, regressors, row_variance
+
+
+def _shape(many: bool, shape: tuple[int, ...]) -> str:
+    return f"(ticks, {', '.join(map(str, shape))})" if many else str(shape)
+
+
+def _wrong_method(shape: tuple[int, ...], one_tick: tuple[int, ...], many: bool) -> str:
+    if many:
+        return "; use step() for one tick" if shape == one_tick else ""
+    return "; use run() for many ticks" if shape[1:] == one_tick else ""
+
+
+def _spread(name: str, values: Floats, shape: tuple[int, ...], keeps_last: bool) -> Floats:
+    """Repeat values over the members and horizons whose axes they lack."""
+    given = values.shape
+    if given == shape:
+        return values
+    lead = values.ndim - keeps_last
+    try:
+        widened = values.reshape(*given[:lead], *[1] * (len(shape) - values.ndim), *given[lead:])
+        return np.broadcast_to(widened, shape).copy()
+    except ValueError:
+        raise ValueError(f"{name} has shape {given}, which does not fit {shape}") from None
+
+
+def _refuse_overflow(name: str, values: Floats | None, many: bool, clock: int, kind: str, labels: Any) -> None:
+    if values is None or not (bad := np.abs(values) > LARGEST_VALUE).any():
+        return
+    where = first_index(np.asarray(bad))
+    label = labels[where[-1] if len(where) > many else 0]
+    tick = f"tick {where[0]} of this run" if many else f"tick {clock}"
+    raise ValueError(
+        f"{name} holds {values[where]} at {tick}, {kind} {label!r}; values must be finite and within "
+        f"{LARGEST_VALUE:g} of zero, with NaN for a missing one"
+    )

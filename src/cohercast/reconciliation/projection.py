@@ -1,0 +1,129 @@
+"""Generalised least squares under linear constraints: y - W C' (C W C')^-1 C y.
+
+Holding a node fixed, or a leaf at zero, is one more row of C, so all of them share this solver.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from cohercast._checks import Floats, Integers, refuse_dense
+from cohercast.hierarchy import Hierarchy
+from cohercast.reconciliation.covariance import Covariance
+from cohercast.reconciliation.systems import DenseSystem, pivoted_cholesky, factorise, weighted_gram
+
+_MOST_PIVOTS = 500
+_PATIENCE = 10  # rounds without fewer violations before exchanging one leaf at a time
+_ROUNDING = 1e-10
+_BLOCK_VALUES = 2**18
+
+
+class Projection:
+    """Projects onto coherence, with the nodes in `pinned` held at values given later."""
+
+    def __init__(self, hierarchy: Hierarchy, covariance: Covariance, pinned: Integers, loadings: Floats | None = None):
+        self._hierarchy, self._covariance, self._pinned = hierarchy, covariance, pinned
+        diagonal, factor, weight = covariance
+        self._coherence = hierarchy._constraints
+        self._loadings = _times_rows(self._coherence, factor) * weight**0.5 if loadings is None else loadings
+        self._constraints, self._low_rank = self._coherence, self._loadings
+        if len(pinned):
+            count, nodes = len(pinned), len(diagonal)
+            rows = scipy.sparse.csr_array((np.ones(count), pinned, np.arange(count + 1)), shape=(count, nodes))
+            if isinstance(self._coherence, np.ndarray) and count <= 256:
+                self._constraints = np.vstack([self._coherence, rows.toarray()])
+            else:
+                self._constraints = scipy.sparse.vstack([scipy.sparse.csr_array(self._coherence), rows], format="csr")
+            self._low_rank = np.vstack([self._loadings, factor[:, pinned].T * weight**0.5])
+        base = weighted_gram(self._constraints, diagonal)
+        self._system = factorise(base, self._low_rank) if diagonal.any() else DenseSystem(base, self._low_rank)
+
+    def apply(self, rows: Floats, targets: Floats | None = None) -> tuple[Floats, Floats]:
+        """The projected (rows, nodes), and the pinned nodes' multipliers. By default those keep their values."""
+        k = self._coherence.shape[0]
+        gaps = _times_rows(self._constraints, rows)
+        if not len(self._pinned):
+            return rows - self._spread(self._system.solve(gaps)), gaps[k:].T
+        targets = rows[:, self._pinned] if targets is None else targets
+        gaps[k:] -= targets.T
+        z = self._system.solve(gaps)
+        result = rows - self._spread(z)
+        gaps = _times_rows(self._constraints, result)  # once more: pinned nodes make the system ill-conditioned
+        gaps[k:] -= targets.T
+        refinement = self._system.solve(gaps)
+        result -= self._spread(refinement)
+        return result, -(z + refinement)[k:].T
+
+    def nonnegative(self, base: Floats, start: Floats) -> Floats:
+        """The optimum with no negative leaf, by block principal pivoting from the unconstrained one."""
+        is_leaf = np.zeros(len(base), bool)
+        is_leaf[self._hierarchy._positions[self._coherence.shape[0] :]] = True
+        is_leaf[self._pinned] = False
+        variances = self._covariance.diagonal + self._covariance.weight * np.einsum(
+            "tj,tj->j", self._covariance.factor, self._covariance.factor
+        )
+        tolerance = _ROUNDING * np.abs(start[is_leaf]).mean() if is_leaf.any() else 0
+        at_zero, slack, values = np.zeros(len(base), bool), start, start
+        fewest, patience = len(base) + 1, _PATIENCE
+        for _ in range(_MOST_PIVOTS):
+            violated = np.flatnonzero(is_leaf & (slack < -tolerance))
+            if not len(violated):
+                return np.where(is_leaf & (at_zero | (values < 0)), 0, values)
+            fewest, patience = (len(violated), _PATIENCE) if len(violated) < fewest else (fewest, patience - 1)
+            at_zero[violated if patience > 0 else violated[-1:]] ^= True
+            zeros = np.flatnonzero(at_zero)
+            pinned = Projection(self._hierarchy, self._covariance, np.r_[self._pinned, zeros], self._loadings)
+            solved, multipliers = pinned.apply(base[None], np.r_[base[self._pinned], np.zeros(len(zeros))][None])
+            values, slack = solved[0], solved[0].copy()
+            slack[zeros] = multipliers[0, len(self._pinned) :] * variances[zeros]  # in the data's units
+        raise ValueError(
+            f"no non-negative optimum was found in {_MOST_PIVOTS} rounds; the fixed nodes may allow none, "
+            "or the covariance may be singular"
+        )
+
+    def variances(self) -> Floats:
+        """The diagonal of P W P', for a W with a positive diagonal D, without any nodes x nodes matrix.
+
+        With P0 the projection for D alone, it is that of P0 D + P0 F' (I + U' B^-1 U)^-1 F P0'.
+        """
+        diagonal, factor, weight = self._covariance
+        result = diagonal * (1 - diagonal * self._system.inverse_forms(self._constraints))
+        if len(factor):
+            solved = self._system.solve_base(self._low_rank)
+            identity = np.eye(len(factor))
+            inverse = pivoted_cholesky(identity + self._low_rank.T @ solved).solve(identity)
+            columns = self._constraints.T if isinstance(self._constraints, np.ndarray) else self._constraints.T.tocsr()
+            step = 1 + 4 * _BLOCK_VALUES // len(factor)
+            for block in (slice(j, j + step) for j in range(0, len(result), step)):
+                projected = factor[:, block].T * weight**0.5 - diagonal[block, None] * (columns[block] @ solved)
+                result[block] += np.einsum("jt,jt->j", projected @ inverse, projected)
+        if count := len(self._pinned):  # their own errors pass through, uncorrelated with the rest
+            refuse_dense(f"the variances with {count:,} fixed nodes", count * len(result), "fix fewer nodes")
+            response = self.apply(np.zeros((count, len(result))), np.eye(count))[0]
+            through_factor = factor[:, self._pinned] @ response
+            result += diagonal[self._pinned] @ response**2 + weight * np.einsum(
+                "tj,tj->j", through_factor, through_factor
+            )
+        return np.maximum(result, 0)
+
+    def _spread(self, z: Floats) -> Floats:
+        """(W C' z)'"""
+        diagonal, factor, weight = self._covariance
+        correction: Floats = (self._constraints.T @ z).T * diagonal
+        if len(factor):
+            if z.shape[1] > len(z):  # many forecasts: form the weights first
+                correction += z.T @ (self._low_rank @ factor * weight**0.5)
+            else:
+                correction += (z.T @ self._low_rank * weight**0.5) @ factor
+        return correction
+
+
+def _times_rows(matrix: Any, rows: Floats) -> Floats:
+    """matrix @ rows.T; a sparse product copies its operand, so that goes a few rows at a time."""
+    if isinstance(matrix, np.ndarray):
+        return np.asarray(matrix @ rows.T)
+    result, step = np.empty((matrix.shape[0], len(rows))), max(16, _BLOCK_VALUES // (4 * rows.shape[1]))
+    for first in range(0, len(rows), step):
+        result[:, first : first + step] = matrix @ rows[first : first + step].T
+    return result

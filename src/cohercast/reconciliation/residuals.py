@@ -1,0 +1,64 @@
+"""Base forecasts' past errors, checked and made complete."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cohercast import _kernels
+from cohercast._checks import Floats, as_floats, first_index
+from cohercast.hierarchy import Hierarchy
+
+LARGEST_VALUE = 1e60  # as in the tick kernel: fourth powers must not overflow
+
+
+class Residuals(NamedTuple):
+    """``rows' rows / divisor`` is the sample covariance, and `variances` its diagonal."""
+
+    rows: Floats
+    divisor: int
+    variances: Floats
+    counts: Floats | None  # of each node's residuals, if there are gaps
+
+
+def refuse_values(name: str, values: Floats, hierarchy: Hierarchy, allow_gaps: bool) -> None:
+    if values.size == 0 or np.vdot(values, values) <= LARGEST_VALUE**2:
+        return
+    bad = np.abs(values) > LARGEST_VALUE if allow_gaps else ~(np.abs(values) <= LARGEST_VALUE)
+    if bad.any():
+        *row, node = first_index(bad)
+        place = f"row {row[0] if len(row) == 1 else tuple(row)}, " if row else ""
+        raise ValueError(
+            f"{name} holds {values[(*row, node)]} at {place}node {hierarchy.nodes[node]!r}; "
+            f"values must be finite and within {LARGEST_VALUE:g} of zero"
+        )
+
+
+def checked_residuals(residuals: ArrayLike, hierarchy: Hierarchy, center: bool) -> Residuals:
+    rows, nodes = as_floats("residuals", residuals), len(hierarchy.nodes)
+    if rows.ndim != 2 or rows.shape[1] != nodes:
+        raise ValueError(f"residuals has shape {rows.shape}, but must be (rows, {nodes}): a column for every node")
+    fewest = 1 + center
+    if len(rows) < fewest:
+        raise ValueError(f"there are {len(rows)} rows of residuals, but at least {fewest} are needed")
+    # A copy, since results outlive this call and the caller may reuse the array.
+    kept, variances, largest = _kernels.variant("linear").copy_residuals(rows, center)
+    if largest <= LARGEST_VALUE**2:
+        return Residuals(kept, len(rows) - center, variances, None)
+
+    del kept
+    refuse_values("residuals", rows, hierarchy, allow_gaps=True)
+    known = ~np.isnan(rows)
+    counts = known.sum(axis=0, dtype=float)
+    for node in np.flatnonzero(counts < fewest):
+        raise ValueError(
+            f"node {hierarchy.nodes[node]!r} has {counts[node]:.0f} residuals, but needs at least {fewest}"
+        )
+    used = known.any(axis=1)
+    rows, known, divisor = rows[used], known[used], int(used.sum()) - center
+    rows[~known] = 0
+    if center:
+        np.subtract(rows, rows.sum(axis=0) / counts, out=rows, where=known)
+    # Zeros in the gaps would shrink a node's variance, and it would be trusted for having less data.
+    rows *= np.sqrt(divisor / (counts - center))
+    return Residuals(rows, divisor, np.einsum("tj,tj->j", rows, rows) / divisor, counts)

@@ -1,0 +1,97 @@
+"""A reconciler's memory: the engine, and its contents as named arrays."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from cohercast import _kernels
+from cohercast._checks import Floats, refuse_dense
+from cohercast._kernels.engine import Engine
+from cohercast.hierarchy import Hierarchy
+from cohercast.reconciliation.layout import Record
+from cohercast.reconciliation.model import Model
+from cohercast.reconciliation.settings import Settings
+from cohercast.reconciliation.windowed import WindowSolver, window_shapes
+
+_TOTAL_LIMIT = 16 * 2**30  # bytes over all members and horizons
+
+
+class State:
+    """Sizes are checked on construction; nothing large is allocated before `allocate`."""
+
+    engine: Engine
+
+    def __init__(self, hierarchy: Hierarchy, settings: Settings, regressors: int) -> None:
+        self.hierarchy, self.settings, self.regressors = hierarchy, settings, regressors
+        self.members = settings.batch or 1
+        self.models = [Model(hierarchy, settings, h, regressors) for h in range(len(settings.horizons))]
+        rows = settings.window or 0
+        each = sum(m.state.size + m.delay * m.slot.size + rows * (m.p + m.m) for m in self.models)
+        refuse_dense(
+            "the state, with its pending forecasts,",
+            self.members * each,
+            "use a smaller batch, horizon or window",
+            _TOTAL_LIMIT,
+        )
+
+        series = len(hierarchy.leaves) // hierarchy.period
+        members = settings.lead_shape[: settings.batch is not None]
+        self.base_shape = (*settings.lead_shape, len(hierarchy.nodes))
+        self.observed_shape = members if hierarchy.period > 1 and series == 1 else (*members, series)
+        self.regressor_shape = (*settings.lead_shape, regressors)
+
+    def allocate(self) -> "State":
+        shapes = (self.base_shape, self.observed_shape, self.regressor_shape)
+        self.engine = Engine(self.models, shapes, self.members, self.settings.workers, _kernels.variant("tick").address)
+        for model, states in zip(self.models, self.engine.states, strict=True):
+            model.initialise(states)
+            self.engine.window_solvers.append([] if model.dense else [WindowSolver(model, state) for state in states])
+        return self
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of every array that `export` gives."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for h, model in enumerate(self.models):
+            shapes |= {f"{h}/state/{name}": (self.members, *model.state.shape(name)) for name in model.state.fields}
+            for name in model.slot.fields:
+                shapes[f"{h}/queue/{name}"] = (self.members, model.delay, *model.slot.shape(name))
+            if not model.dense:
+                shapes |= {f"{h}/rows/{name}": (self.members, *shape) for name, shape in window_shapes(model).items()}
+        return shapes
+
+    def export(self) -> dict[str, Floats]:
+        """Copies of the state without padding, so that they depend on no detail of the kernel."""
+        arrays = {key: record.read(memory, name) for key, record, memory, name in self._fields()}
+        for key, rows in self._window_rows():
+            arrays[key] = np.stack(rows)
+        return arrays
+
+    def restore(self, arrays: Mapping[str, Floats]) -> None:
+        for key, record, memory, name in self._fields():
+            record.write(memory, name, arrays[key])
+        for key, rows in self._window_rows():
+            for target, values in zip(rows, arrays[key], strict=True):
+                target[...] = values
+
+    def with_regressors(self, count: int) -> "State":
+        """A copy with room for regressors. Before any forecast, only the clock and the temporal window exist."""
+        grown = State(self.hierarchy, self.settings, count).allocate()
+        grown.engine.position = self.engine.position
+        if self.hierarchy.period > 1:
+            window = self.models[0].state.read(self.engine.states[0], "window")
+            grown.models[0].state.write(grown.engine.states[0], "window", window)
+        return grown
+
+    def _fields(self) -> Iterator[tuple[str, Record, Floats, str]]:
+        for h, model in enumerate(self.models):
+            for part, record, memory in (
+                ("state", model.state, self.engine.states),
+                ("queue", model.slot, self.engine.queues),
+            ):
+                for name in record.fields:
+                    yield f"{h}/{part}/{name}", record, memory[h], name
+
+    def _window_rows(self) -> Iterator[tuple[str, list[Floats]]]:
+        for h, solvers in enumerate(self.engine.window_solvers):
+            for name in solvers[0].rows if solvers else ():
+                yield f"{h}/rows/{name}", [solver.rows[name] for solver in solvers]

@@ -1,0 +1,204 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import cohercast as cc
+from benches.synthetic import DAY, TREE, grouped, retail, stream
+from tests import twins
+from tests.twins import assert_close, assert_coherent
+
+PAIR = cc.Hierarchy.from_edges({"total": ["a", "b"]})
+SHAPES = {
+    "tree": TREE,
+    "day": DAY,
+    "cross": TREE.cross(cc.Hierarchy.temporal([4, 2, 1], "mean")),
+    "constraints": cc.Hierarchy.from_constraints([[0, 1, 1, -1, 0], [0, 1, 1, 0, -2]]),
+    "sparse": grouped(40),
+}
+LEAST_SQUARES = ["ols", "wls_struct", "wls_var", "wls_level", "mint_cov", "mint_shrink"]
+
+
+def case(h, rows=60):
+    base, _, outcome = stream(h, rows + 4)
+    return base[:4], (outcome - base)[4:]
+
+
+def covariance_of(method, h, e):
+    level = np.array(
+        [list(h.levels).index(next(name for name, nodes in h.levels.items() if node in nodes)) for node in h.nodes]
+    )
+    return {
+        "ols": lambda: np.eye(e.shape[1]),
+        "wls_struct": lambda: np.diag((h.summing_matrix.toarray() ** 2).sum(axis=1)),
+        "wls_var": lambda: np.diag((e**2).mean(axis=0)),
+        "wls_level": lambda: np.diag([(e[:, level == i] ** 2).mean() for i in level]),
+        "mint_cov": lambda: e.T @ e / len(e),
+        "mint_shrink": lambda: twins.shrunk_covariance(e)[0],
+    }[method]()
+
+
+@pytest.mark.parametrize("method", LEAST_SQUARES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_method_is_generalised_least_squares(shape, method, isa):
+    h = SHAPES[shape]
+    base, e = case(h, 400 if method == "mint_cov" else 60)
+    covariance = covariance_of(method, h, e)
+    projection = twins.gls_projection(h, covariance)
+    f = cc.reconcile(base, h, method, e)
+    assert_close(f.mean, base @ projection.T)
+    assert_close(cc.reconcile(base, h, covariance).mean, f.mean)
+    expected = projection @ (covariance if method == "mint_shrink" else e.T @ e / len(e)) @ projection.T
+    assert_close(f.covariance(), expected)
+    assert_close(f.variance[0], expected.diagonal())
+    assert_close(f.interval(0.95)[1], f.mean + 1.959963984540054 * np.sqrt(expected.diagonal()))
+
+
+@pytest.mark.parametrize("shape", ["tree", "sparse"])
+def test_fixed_nodes_solve_the_constrained_problem(shape):
+    h = SHAPES[shape]
+    base, e = case(h)
+    fixed, summing, covariance = [0, 1, len(h.nodes) - 1], h.summing_matrix.toarray(), twins.shrunk_covariance(e)[0]
+    weighted = np.linalg.solve(covariance, summing).T
+    system = np.block([[weighted @ summing, summing[fixed].T], [summing[fixed], np.zeros((3, 3))]])
+    projection = summing @ np.linalg.solve(system, np.vstack([weighted, np.eye(len(h.nodes))[fixed]]))[:-3]
+    f = cc.reconcile(base, h, residuals=e, fixed=[h.nodes[i] for i in fixed])
+    assert_close(f.mean, base @ projection.T)
+    assert_close(f.variance[0], (projection @ covariance @ projection.T).diagonal())
+
+
+def test_fixed_nodes_may_be_redundant_but_not_contradictory():
+    assert_allclose(cc.reconcile([9, 4, 5], PAIR, "ols", fixed=PAIR.nodes).mean, [9, 4, 5])
+    with pytest.raises(ValueError, match="fixed nodes do not add up"):
+        cc.reconcile([10, 4, 5], PAIR, "ols", fixed=PAIR.nodes)
+    assert_allclose(
+        cc.reconcile([3, -4, 5], PAIR, "ols", nonnegative=True, fixed=["total"]).mean, [3, 0, 3], atol=1e-12
+    )
+    with pytest.raises(ValueError, match="negative leaf"):
+        cc.reconcile([-3, 4, 5], PAIR, "ols", nonnegative=True, fixed=["total"])
+
+
+@pytest.mark.parametrize("method", ["ols", "wls_var", "mint_shrink"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_nonnegative_equals_a_reference_solver(shape, method):
+    h = SHAPES[shape]
+    base, e = case(h)
+    base -= h.aggregate(np.full(len(h.leaves), 50))
+    expected = [twins.nonnegative_gls(h, covariance_of(method, h, e), row) for row in base]
+    assert_close(cc.reconcile(base, h, method, e, nonnegative=True).mean, expected)
+
+
+def test_nonnegative_meets_the_optimality_conditions_with_thousands_of_leaves(rng):
+    h = retail(300)
+    base = h.aggregate(rng.normal(0.1, 1, 3000)) + rng.normal(size=len(h.nodes))
+    mean = cc.reconcile(base, h, "ols", nonnegative=True).mean
+    leaves, gradient = mean[-3000:], h.summing_matrix.T @ (mean - base)
+    assert leaves.min() == 0
+    assert (leaves == 0).sum() > 1000
+    assert gradient.min() > -1e-8
+    assert abs(gradient[leaves > 0]).max() < 1e-8
+
+
+def test_single_level_methods_by_hand():
+    base, history = [100, 30, 10, 1, 1, 2, 0, 0], [[1, 1, 2, 3, 3], [0, 0, 0, 0, 0], [10, 10, 10, 5, 5]]
+
+    def leaves(method, **options):
+        return cc.reconcile(base, TREE, method, **options).mean[3:]
+
+    assert_array_equal(leaves("bottom_up"), base[3:])
+    assert_allclose(leaves("top_down"), [18.75, 18.75, 37.5, 12.5, 12.5])
+    assert_allclose(
+        leaves("top_down", proportions="average_proportions", history=history), [17.5, 17.5, 22.5, 21.25, 21.25]
+    )
+    assert_allclose(leaves("top_down", proportions="proportions_of_averages", history=history), [22, 22, 24, 16, 16])
+    assert_allclose(leaves("middle_out", level="level 1"), [7.5, 7.5, 15, 5, 5])
+    assert_array_equal(cc.reconcile([10, 0, 0], PAIR, "top_down").mean, [10, 5, 5])
+    assert_allclose(cc.reconcile([4, 1, 3], cc.Hierarchy.temporal([2, 1], "mean"), "top_down").mean, [4, 2, 6])
+    e = case(TREE)[1]
+    assert cc.reconcile(base, TREE, "top_down", e).variance[0] == pytest.approx((e[:, 0] ** 2).mean())
+
+
+def test_samples_bootstrap_and_paths_are_coherent():
+    base, e = case(TREE, 200)
+    fitted = cc.fit(TREE, "mint_shrink", e)
+    f = fitted.apply(base)
+    samples, paths = f.sample(30_000, rng=0), f.bootstrap(50, rng=0)
+    assert_coherent(TREE, samples)
+    assert_close(np.cov(samples[:, 2].T), f.covariance(), 0.03)
+    assert_close(fitted.apply(paths).mean, paths)
+    reconciled_errors = fitted.apply(e).mean
+    for path in paths - f.mean:  # each is a run of consecutive rows
+        start = abs(reconciled_errors - path[0]).sum(axis=1).argmin()
+        assert_close(path, reconciled_errors[start : start + 4])
+
+
+def test_a_fit_keeps_no_hold_on_the_callers_residuals():
+    base, e = case(TREE)
+    expected, f = cc.reconcile(base, TREE, residuals=e).variance, cc.reconcile(base, TREE, residuals=e)
+    e[:] = 0
+    assert_array_equal(f.variance, expected)
+
+
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize("method", LEAST_SQUARES)
+def test_hard_residuals_give_a_coherent_answer_in_any_unit(method, center):
+    base, e = case(TREE)
+    e -= e.mean(axis=0)
+    e[:, 4] = 0
+    f = cc.reconcile(base, TREE, method, e, center)
+    assert_coherent(TREE, f.mean)
+    if method in ("wls_var", "mint_cov", "mint_shrink"):
+        assert_allclose(f.mean[:, 4], base[:, 4], rtol=1e-7)
+    for unit in (1e-9, 1e9):
+        assert_close(cc.reconcile(unit * base, TREE, method, unit * e, center).mean / unit, f.mean)
+    assert_close(cc.reconcile(f.mean, TREE, method, e, center).mean, f.mean, 1e-13)
+    assert_array_equal(cc.reconcile(0 * base, TREE, method, 0 * e, center).mean, 0)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+def test_few_rows_are_enough_for_shrinkage(rows):
+    h = cc.Hierarchy.from_matrix([[1, 1, 1], [1, 1, 1], [1, 0, 0], *np.eye(3)])
+    base, e = case(h, rows)
+    e[:, 1] = e[:, 0]
+    assert_coherent(h, cc.reconcile(base, h, residuals=e).mean)
+    with pytest.raises(ValueError, match=f"{rows} rows"):
+        cc.reconcile(base, h, "mint_cov", e)
+
+
+@pytest.mark.parametrize("center", [False, True])
+def test_a_series_with_gaps_takes_its_variance_from_the_rows_it_has(center):
+    base, e = case(TREE)
+    e[15:, 3] = np.nan
+    variances = np.nanvar(e, axis=0, ddof=1) if center else np.nanmean(e**2, axis=0)
+    assert_close(
+        cc.reconcile(base, TREE, "wls_var", e, center).mean, base @ twins.gls_projection(TREE, np.diag(variances)).T
+    )
+    assert_coherent(TREE, cc.reconcile(base, TREE, "mint_shrink", e, center).mean)
+
+
+def test_float32_leaves_are_added_in_float64():
+    assert cc.reconcile(np.float32([0, 2**24, 1]), PAIR, "bottom_up").mean[0] == 2**24 + 1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: cc.reconcile([1, 2, 3], PAIR), "needs residuals"),
+        (lambda: cc.reconcile([1, 2, 3], PAIR, residuals=np.zeros((0, 3))), "0 rows"),
+        (lambda: cc.reconcile([1, 2, 3], PAIR, residuals=[[1, np.nan, 1]]), "'a' has 0 residuals"),
+        (lambda: cc.reconcile([1, 2, 3], PAIR, residuals=[[1, 1, np.inf]]), "inf at row 0, node 'b'"),
+        (lambda: cc.reconcile([[1, np.inf, 3]], PAIR, "ols"), "inf at row 0, node 'a'"),
+        (lambda: cc.reconcile([1, 2], PAIR, "ols"), "3 nodes"),
+        (lambda: cc.reconcile([1, 2, 3], PAIR, "mint"), "one of"),
+        (lambda: cc.reconcile([1, 2, 3], PAIR, "ols", fixed=["c"]), "'c'"),
+        (lambda: cc.reconcile([1, 2, 3], PAIR, "ols").interval(0.9), "need residuals"),
+        (lambda: cc.reconcile([1, 2, 3], PAIR, [[1, 2, 0], [2, 1, 0], [0, 0, 1]]), "semi-definite"),
+        (lambda: cc.fit(grouped(), "top_down"), "needs a tree"),
+        (
+            lambda: cc.reconcile(np.ones(14_154), retail(1000), "ols", np.ones((2, 14_154))).covariance(),
+            "GiB.*use variance",
+        ),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

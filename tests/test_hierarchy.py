@@ -1,0 +1,99 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose, assert_array_equal
+
+from benches.synthetic import DAY, TREE, retail
+from cohercast import Hierarchy
+
+
+def test_edges_give_the_summing_matrix_by_reachability():
+    assert TREE.nodes == ("total", "east", "west", "a", "b", "c", "d", "e")
+    assert list(TREE.levels.values()) == [("total",), ("east", "west"), TREE.leaves]
+    expected = np.vstack([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [0, 0, 0, 1, 1], np.eye(5)])
+    assert_array_equal(TREE.summing_matrix.toarray(), expected)
+    assert Hierarchy.from_matrix(scipy.sparse.coo_matrix(expected[:3]), TREE.nodes) == TREE
+
+
+def test_a_leaf_may_have_two_parents_and_edges_may_be_pairs():
+    h = Hierarchy.from_edges([("red", "x"), ("red", "y"), ("big", "y"), ("big", "z")])
+    assert_array_equal(h.aggregate([1, 2, 4]), [3, 6, 1, 2, 4])
+
+
+def test_a_gap_reaches_only_its_ancestors():
+    assert_array_equal(TREE.aggregate([1, 2, 3, np.nan, 5]), [np.nan, 6, np.nan, 1, 2, 3, np.nan, 5])
+
+
+def test_temporal_blocks_as_sums_and_means():
+    assert_array_equal(Hierarchy.temporal([1, 4, 2]).aggregate([1, 2, 3, 4]), [10, 3, 7, 1, 2, 3, 4])
+    assert_array_equal(Hierarchy.temporal([4, 2, 1], "mean").aggregate([1, 2, 3, 4]), [2.5, 1.5, 3.5, 1, 2, 3, 4])
+    inferred = Hierarchy.from_matrix(DAY.aggregation_matrix, DAY.nodes)
+    assert list(inferred.levels.values()) == list(DAY.levels.values())
+
+
+def test_cross_temporal_nodes_hold_both_sums(rng):
+    h, values = TREE.cross(DAY), rng.random((5, 24))
+    named = dict(zip(h.nodes, h.aggregate(values.ravel()), strict=True))
+    assert len(named) == 8 * 31
+    assert_allclose([named["west@k6_2"], named["b@k1_3"]], [values[3:, 6:12].sum(), values[1, 2]])
+
+
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame, pa.table])
+def test_crossed_keys(kind):
+    keys = kind({"shop": ["N/A", "N/A", "01", "1", "1"], "item": ["a/b", "c", "c", "c", "c"]})
+    h = Hierarchy.from_keys(keys, [["shop"], ["item"]])
+    assert h.nodes == ("total", "N\\/A", "01", "1", "a\\/b", "c", "N\\/A/a\\/b", "N\\/A/c", "01/c", "1/c")
+    assert_array_equal(h.aggregate([1, 2, 4, 8]), [15, 3, 4, 8, 1, 14, 1, 2, 4, 8])
+
+
+def test_keys_that_collide_across_columns_are_qualified_and_unused_categories_ignored():
+    keys = pd.DataFrame({"shop": pd.Categorical([1, 2, 2], categories=range(5000)), "item": [1, 1, 2]})
+    assert Hierarchy.from_keys(keys, ["shop", "item"]).nodes[:4] == ("total", "shop=1", "shop=2", "item=1")
+    assert len(Hierarchy.from_keys(keys, ["shop", "item"]).leaves) == 3
+
+
+def test_retail_size_stays_sparse():
+    h = retail(3049)
+    assert (len(h.nodes), h.aggregation_matrix.nnz) == (42_840, 11 * 30_490)
+
+
+def test_constraints_keep_their_columns_order_and_may_be_redundant(rng):
+    matrix = np.array([[0, 1, 1, -1, 0], [0, 2, 2, 0, -2], [0, 1, 1, 1, -2]])
+    h = Hierarchy.from_constraints(matrix, list("vwxyz"))
+    assert (h.nodes, h.leaves) == (tuple("vwxyz"), ("v", "x", "z"))
+    assert_allclose(matrix @ h.aggregate(rng.random(3)), 0, atol=1e-14)
+
+
+def test_ten_thousand_levels_do_not_overflow_the_stack():
+    h = Hierarchy.from_edges({level: [level + 1] for level in range(10_000)})
+    assert len(h.levels) == 10_001
+    assert_array_equal(h.aggregate([2.0]), np.full(10_001, 2.0))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Hierarchy.from_edges({"a": ["b"], "b": ["c", "a"]}), "cycle: '[ab]' -> '[ab]'"),
+        (lambda: Hierarchy.from_edges({"t": ["a", "b"], "a": ["x"], "b": ["x"]}), "'x' is reached twice from 't'"),
+        (lambda: Hierarchy.from_edges({"t": ["a", "a"]}), "'a' is repeated"),
+        (lambda: Hierarchy.from_edges({"t": "ab"}), "must be a list"),
+        (lambda: Hierarchy.from_edges({}), "no edges"),
+        (lambda: Hierarchy.from_matrix([[1, 1]], ["t", "a", "a"]), "'a' is repeated"),
+        (lambda: Hierarchy.from_matrix([[1, 1]], ["a", "b"]), "expected 3 names"),
+        (lambda: Hierarchy.from_matrix([[1, 1], [0, 0]]), "row 1 .* all zero"),
+        (lambda: Hierarchy.from_matrix([[1, np.inf]]), "inf at row 0, column 1"),
+        (lambda: Hierarchy.from_matrix([[1, 1]], "tab", {"top": ["t"]}), "'a' is in no level"),
+        (lambda: Hierarchy.temporal([24, 7, 1]), "7 do not divide the period 24"),
+        (lambda: Hierarchy.temporal([24, 12]), "must include 1"),
+        (lambda: Hierarchy.from_keys({"a": ["x", None]}, ["a"]), "'a' has a missing key"),
+        (lambda: Hierarchy.from_keys({"a": ["x"]}, ["b"]), "no column 'b'"),
+        (lambda: Hierarchy.from_constraints(np.eye(2)), "rank 2"),
+        (lambda: DAY.cross(TREE), r"regions.cross\(day\)"),
+    ],
+)
+def test_bad_hierarchies_are_named(build, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        build()

@@ -47,3 +47,32 @@ def retail(items):
     keys |= {"state": np.digitize(store, [4, 7]), "category": np.digitize(department, [2, 4])}
     places, products = ([], ["state"], ["store"]), ([], ["category"], ["department"], ["item"])
     return cc.Hierarchy.from_keys(keys, [place + product for product in products for place in places])
+
+
+def cross_validation(hierarchy, cutoffs, horizon, step=1, models=("m",), seed=0):
+    """(frame, series): hourly pandas frames in Nixtla's forms, the series starting `horizon` ticks before the first cutoff."""
+    import pandas as pd
+
+    rng, count = np.random.default_rng(seed), len(hierarchy.nodes)
+    hours = np.arange((cutoffs - 1) * step + 2 * horizon)
+    daily = 5 * np.sin(2 * np.pi * hours / 12)[:, None]
+    values = hierarchy.aggregate(50 + daily + rng.normal(size=(len(hours), len(hierarchy.leaves))))
+    times, names = pd.Timestamp("2024-01-01") + pd.to_timedelta(hours, "h"), pd.Index(hierarchy.nodes)
+    node, cutoff, ahead = np.indices((count, cutoffs, horizon)).reshape(3, -1)
+    issued = horizon - 1 + step * cutoff
+    frame = pd.DataFrame({"unique_id": names[node], "ds": times[issued + ahead + 1], "cutoff": times[issued]})
+    frame["y"] = values[issued + ahead + 1, node]
+    for model in models:
+        frame[model] = frame["y"] + rng.normal(size=len(frame))
+    node, hour = np.indices((count, len(hours))).reshape(2, -1)
+    return frame, pd.DataFrame({"unique_id": names[node], "ds": times[hour], "y": values[hour, node]})
+
+
+def nixtla_hierarchy(hierarchy):
+    """(S_df, tags)"""
+    import pandas as pd
+
+    matrix = pd.DataFrame(
+        hierarchy.summing_matrix.toarray(), pd.Index(hierarchy.nodes, name="unique_id"), hierarchy.leaves
+    )
+    return matrix.reset_index(), {level: np.array(nodes) for level, nodes in hierarchy.levels.items()}

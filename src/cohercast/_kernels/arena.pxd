@@ -3,6 +3,22 @@
 from numpy cimport NPY_DOUBLE, PyArray_DATA, PyArray_ZEROS, ndarray, npy_intp
 
 
+cdef extern from * nogil:
+    """
+    /* AddressSanitizer sees one allocation, so under it each block is followed by a poisoned gap. */
+    #if defined(__SANITIZE_ADDRESS__)
+    #include <sanitizer/asan_interface.h>
+    #define ARENA_GAP 128
+    #define poison_gap(start) __asan_poison_memory_region(start, ARENA_GAP * sizeof(double))
+    #else
+    #define ARENA_GAP 0
+    #define poison_gap(start)
+    #endif
+    """
+    enum: ARENA_GAP
+    void poison_gap(double* start)
+
+
 cdef struct Arena:
     double* start  # NULL while only measuring
     Py_ssize_t used
@@ -10,7 +26,9 @@ cdef struct Arena:
 
 cdef inline double* take(Arena* arena, Py_ssize_t count) noexcept nogil:
     cdef double* block = NULL if arena.start == NULL else arena.start + arena.used
-    arena.used += (count + 7) // 8 * 8
+    arena.used += (count + 7) // 8 * 8 + ARENA_GAP
+    if block != NULL:
+        poison_gap(arena.start + arena.used - ARENA_GAP)
     return block
 
 

@@ -77,7 +77,7 @@ class Summary:
         forecasts = jobs.named_forecasts(forecast)
         jobs.require_shape(forecasts, arrays["actual"].shape, "that of actual")
         views = [np.atleast_2d(jobs.time_last(values, axis)) for values in (*arrays.values(), *forecasts.values())]
-        windows, start = len(views[0]), self._next if start is None else start
+        windows, start = len(views[0]), self._next if start is None else whole_number("start", start, 0, 2**62)
         step = max(
             1, windows if any(map(jobs.is_lazy, views)) else 4 * _CHUNK // max(1, math.prod(views[0].shape[1:-1]))
         )

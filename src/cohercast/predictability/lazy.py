@@ -22,9 +22,9 @@ def map_instances(rows_of: Rows, arrays: list[Any], axis: int, rows: int, argume
     chunks = tuple(-1 if i == axis else sizes for i, sizes in enumerate(leader.chunks))
     pairs: list[Any] = []
     for number, values in enumerate(arrays):
-        index = tuple(f"time {number}" if i == axis else i for i in range(leader.ndim))
+        index = tuple(f"time {number}" if i == axis else str(i) for i in range(leader.ndim))
         pairs += [values.rechunk(chunks) if is_lazy(values) else da.from_array(values, chunks), index]
-    out = ("rows", *(i for i in range(leader.ndim) if i != axis))
+    out = ("rows", *(str(i) for i in range(leader.ndim) if i != axis))
     return _blockwise(rows_of, out, pairs, rows, arguments)
 
 
@@ -45,11 +45,11 @@ def map_origins(
     stretches = [
         series[first * stride : (last - 1) * stride + 2 * horizon].rechunk({0: -1}) for first, last in pairwise(edges)
     ]
-    index = tuple(range(series.ndim))
+    index = tuple(map(str, range(series.ndim)))
     pairs = [da.concatenate(stretches), index]
     for values in forecasts:
-        pairs += [values.rechunk((sizes, -1, *others)), (0, "time", *index[1:])]
-    return _blockwise(rows_of, ("rows", *index), pairs, rows, arguments, adjust_chunks={0: sizes})
+        pairs += [values.rechunk((sizes, -1, *others)), ("0", "time", *index[1:])]
+    return _blockwise(rows_of, ("rows", *index), pairs, rows, arguments, adjust_chunks={"0": sizes})
 
 
 def _blockwise(rows_of: Rows, out: tuple[Any, ...], pairs: list[Any], rows: int, arguments: Any, **options: Any) -> Any:

@@ -112,8 +112,8 @@ def refuse_samples(n: int, mean: Floats) -> None:
     refuse_dense(f"{whole_number('n', n, least=0):,} samples", n * mean.size, "draw fewer at a time", _SAMPLE_LIMIT)
 
 
-class OnlineForecast(Forecast):
-    """Student-t forecasts from an `OnlineReconciler`."""
+class StudentForecast(Forecast):
+    """Forecasts with a Student-t of their own for each row and node, as an `OnlineReconciler` issues them."""
 
     __slots__ = ("_lead_axes", "_products", "_tail", "_variance")
 

@@ -13,7 +13,7 @@ from cohercast._files import replacing
 from cohercast._kernels.engine import MODES
 from cohercast.hierarchy.core import Hierarchy, require_hierarchy
 from cohercast.reconciliation import inputs, saved
-from cohercast.reconciliation.forecast import Forecast, OnlineForecast
+from cohercast.reconciliation.forecast import Forecast, StudentForecast
 from cohercast.reconciliation.settings import Prior, checked_settings
 from cohercast.reconciliation.state import State
 from cohercast.reconciliation.weights import Snapshot, Tuning, Weights
@@ -228,15 +228,15 @@ class OnlineReconciler:
     ) -> Forecast:
         if out is None:
             targets = None
-        elif isinstance(out, OnlineForecast):
+        elif isinstance(out, StudentForecast):
             targets = (out.mean, out._variance, out._tail, out.skipped)
         else:
             raise TypeError(f"out must be an earlier result of this method, not {type(out).__name__}")
         arrays = self._engine.advance(mode, many, base, observed, regressors, row_variance, targets)
         if arrays is None:
             arrays = self._advance_converted(mode, many, base, observed, regressors, row_variance, targets)
-        forecast: OnlineForecast = OnlineForecast.__new__(OnlineForecast) if out is None else out
-        OnlineForecast.__init__(forecast, arrays, self._context)
+        forecast: StudentForecast = StudentForecast.__new__(StudentForecast) if out is None else out
+        StudentForecast.__init__(forecast, arrays, self._context)
         if self.settings.full_covariance and not many:
             models, states = self._state.models, self._engine.states
             products = np.stack([m.state.read(s, "correlation") for m, s in zip(models, states, strict=True)], axis=1)

@@ -1,0 +1,24 @@
+"""The `cohercast` command: argument parsing and printing."""
+
+import sys
+
+from cohercast._tables import optional
+
+MISTAKE = 2  # exit status; 1 is a failed comparison
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """A user's mistake is one line on standard error."""
+    try:
+        click = optional("click", "cli")
+        from cohercast.cli.commands import cli
+
+        try:
+            return int(cli.main(arguments, "cohercast", standalone_mode=False) or 0)
+        except click.ClickException as error:
+            raise ValueError(error.format_message()) from None
+        except click.Abort:
+            return 130
+    except (ValueError, TypeError, OSError, ModuleNotFoundError, MemoryError) as error:
+        print("cohercast:", " ".join(str(error).split()) or "out of memory", file=sys.stderr)
+        return MISTAKE

@@ -1,0 +1,148 @@
+"""Options and help. Each command imports its work when run, so that `--help` is quick and needs no other extra."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import cohercast as cc
+from cohercast._files import replacing
+from cohercast.predictability.bands import BandsLike
+from cohercast.reconciliation.batch import METHODS
+from cohercast.reconciliation.proportions import RULES
+
+_INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OUTPUT = click.Path(dir_okay=False, path_type=Path)
+
+
+def _file_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = [
+        click.option(
+            "--model", "models", multiple=True, help="A column of forecasts; repeatable. [default: every numeric one]"
+        ),
+        click.option("--id-column", help="The column of series' names, if not unique_id."),
+        click.option("--time-column", help="The column of times, if not ds."),
+        click.option("--target-column", help="The column of actual values, if not y."),
+        click.option(
+            "--date-format", help="How CSV dates are spelled, such as '%d/%m/%Y %H:%M', where that is ambiguous."
+        ),
+        click.option(
+            "--decimal", type=click.Choice([".", ","]), help="The decimal mark in CSV, where that is ambiguous."
+        ),
+        click.option(
+            "--encoding", type=click.Choice(["utf-8", "latin-1", "utf-16"]), default="utf-8", help="Of CSV files."
+        ),
+        click.option("--report", type=_OUTPUT, help="Write a self-contained HTML report."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _number_or_name(_context: object, _option: object, value: str | None) -> str | float | None:
+    return value if value is None or value.isalpha() else click.FLOAT(value)
+
+
+def _bands(_context: object, _option: object, value: str) -> BandsLike:
+    if value.isdigit():
+        return int(value) or None
+    kind, _, edges = value.rpartition(":")
+    if kind not in ("", "periods"):
+        raise click.BadParameter("give a count, frequencies such as 0.05,0.2, or periods such as periods:24,6")
+    numbers = [click.FLOAT(edge) for edge in edges.split(",")]
+    return cc.Bands.from_periods(numbers) if kind else numbers
+
+
+@click.group(
+    invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
+@click.version_option(package_name="cohercast", message="cohercast %(version)s")
+@click.pass_context
+def cli(context: click.Context) -> None:
+    """Make forecasts add up, and say how predictable the data was."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+@cli.command()
+@click.argument("forecasts", type=_INPUT)
+@click.option(
+    "--hierarchy", type=_INPUT, required=True, help="A table of parent and child, a summing matrix, or JSON edges."
+)
+@click.option("--output", "-o", type=_OUTPUT, help="CSV or Parquet, by its ending. [default: CSV on standard output]")
+@click.option("--method", type=click.Choice(["online", *METHODS]), default="online")
+@click.option(
+    "--level", "levels", type=float, multiple=True, help="Of an interval, in percent; repeatable. [default: 80 and 95]"
+)
+@click.option("--nonnegative", is_flag=True, help="No negative forecasts.")
+@click.option("--state", type=_OUTPUT, help="Online: resume from this file if it exists, and save to it.")
+@click.option(
+    "--actuals", type=_INPUT, help="Online: a table of unique_id, ds and y, if FORECASTS lacks the newest values."
+)
+@click.option("--horizon", type=int, help="Online, without a cutoff column: ticks from making a forecast to its time.")
+@click.option("--forgetting", callback=_number_or_name, help="Online: a number up to 1. [default: auto]")
+@click.option("--strength", callback=_number_or_name, help="Online: pseudo-observations, or mint. [default: auto]")
+@click.option("--window", type=int, help="Online: learn from this many rows alone, for very large hierarchies.")
+@click.option("--fitted", type=_INPUT, help="Batch: a table of unique_id, ds, y and each model's fitted values.")
+@click.option("--proportions", type=click.Choice(RULES), help="For top_down and middle_out.")
+@click.option("--middle-level", help="The level that middle_out keeps.")
+@_file_options
+def reconcile(**options: Any) -> None:
+    """Reconcile a long table of unique_id, ds, cutoff, y and one column a model."""
+    from cohercast.cli.reconciling import run
+
+    run(**options)
+
+
+@cli.command()
+@click.argument("sources", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--horizon", type=int, help="Without a cutoff column: ticks in each history and future.")
+@click.option("--stride", type=int, default=1, help="Without a cutoff column: ticks between origins.")
+@click.option(
+    "--series", type=_INPUT, help="With a cutoff column: a table of unique_id, ds and y to cut histories from."
+)
+@click.option("--actual-prefix", default="", help="In a wide table: how the columns of actual values start.")
+@click.option("--forecast-prefix", multiple=True, help="In a wide table: how one model's columns start; repeatable.")
+@click.option(
+    "--bands", default="3", callback=_bands, help="A count, frequencies (0.05,0.2) or periods (periods:24,6)."
+)
+@click.option("--segment", type=int, help="Values in a Welch segment. [default: about a quarter of the horizon]")
+@click.option("--overlap", type=float, default=0.5)
+@click.option("--window", default="hann")
+@click.option("--difference", is_flag=True, help="Score first differences.")
+@click.option("--workers", type=int, default=1)
+@click.option("--json", "json_path", type=_OUTPUT, help="Write the result, for compare.")
+@click.option("--instances", type=_OUTPUT, help="Write each instance's scores as Parquet.")
+@_file_options
+def score(**options: Any) -> None:
+    """Score a long or wide table, or Time-Series-Library result folders."""
+    from cohercast.cli.scoring import run
+
+    run(**options)
+
+
+@cli.command()
+@click.argument("before", type=_INPUT)
+@click.argument("after", type=_INPUT)
+@click.option("--tolerance", type=float, default=0.01, help="The rise in error that passes, as a share.")
+@click.option("--confidence", type=float, default=0.95, help="That a rise is more than noise.")
+@click.option("--markdown", type=_OUTPUT, help="Write the table for a CI summary.")
+def compare(before: Path, after: Path, tolerance: float, confidence: float, markdown: Path | None) -> int:
+    """Exit with 1 if a model got worse between two results of `score --json`."""
+    if markdown is not None and markdown.resolve() in (before.resolve(), after.resolve()):
+        raise ValueError(f"{markdown} is an input; write the Markdown elsewhere")
+    comparison = cc.compare(cc.Summary.load(before), cc.Summary.load(after), tolerance, confidence)
+    click.echo(comparison)
+    if markdown is not None:
+        with replacing(markdown) as scratch:
+            scratch.write_text(comparison.to_markdown(), encoding="utf-8")
+    return int(not comparison.passed)
+
+
+@cli.command()
+def demo() -> None:
+    """Reconcile and score real electricity demand."""
+    from cohercast.demo import run
+
+    click.echo(run())

@@ -1,0 +1,44 @@
+"""What the commands that read files have in common."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cohercast._files import replacing
+from cohercast.frames.columns import ID, TARGET, TIME
+from cohercast.frames.files import Dialect
+
+
+def take_dialect(options: dict[str, Any]) -> Dialect:
+    given = {options.pop(f"{role}_column"): name for role, name in (("id", ID), ("time", TIME), ("target", TARGET))}
+    names = {column: name for column, name in given.items() if column}
+    return Dialect(options.pop("encoding"), options.pop("decimal"), options.pop("date_format"), names)
+
+
+def check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
+    """Before any work: each output can be written, and would overwrite nothing that this command uses."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise ValueError(f"{path} is named twice, and would be overwritten; write to another file")
+        if not path.resolve().parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        taken.add(path.resolve())
+
+
+def refuse_options(reason: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value not in (None, (), ""):
+            raise ValueError(f"--{name.replace('_', '-')} {reason}")
+
+
+def progress(length: int, label: str) -> Any:
+    return click.progressbar(length=length, label=label, file=sys.stderr, hidden=not sys.stderr.isatty())
+
+
+def write_page(path: Path, html: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(html, encoding="utf-8")

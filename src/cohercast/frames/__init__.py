@@ -1,0 +1,13 @@
+"""pandas, Polars and Arrow tables in Nixtla's long form. This layer only aligns: the numbers come from the array API."""
+
+from cohercast._tables import optional
+
+optional("pyarrow", "frames")
+
+from cohercast.frames.aggregation import aggregate, aggregate_time  # noqa: E402
+from cohercast.frames.batch import reconcile  # noqa: E402
+from cohercast.frames.hierarchies import hierarchy  # noqa: E402
+from cohercast.frames.online import reconcile_online  # noqa: E402
+from cohercast.frames.scoring import score, summarize  # noqa: E402
+
+__all__ = ["aggregate", "aggregate_time", "hierarchy", "reconcile", "reconcile_online", "score", "summarize"]

@@ -1,0 +1,87 @@
+"""Leaves summed to every node, across series and across time."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cohercast._checks import Floats, Integers, refuse_dense
+from cohercast.frames.columns import ID, PANEL_LIMIT, TARGET, TIME, Frame, encode
+from cohercast.frames.timeline import Timeline
+from cohercast.hierarchy import Hierarchy
+from cohercast.hierarchy.keys import level_columns
+
+
+def panels(
+    frame: Frame, columns: Sequence[str], ticks: Integers, series: Integers, keys: Sequence[str]
+) -> list[Floats]:
+    """Each column as (ticks, series), with NaN where there is no row."""
+    length, count = int(ticks.max()) + 1, int(series.max()) + 1
+    refuse_dense(f"{count:,} series over {length:,} times", length * count, "split the frame", PANEL_LIMIT)
+    cells = ticks * count + series
+    frame.refuse_repeats(cells, length * count, keys)
+    arrays = [np.full((length, count), np.nan) for _ in columns]
+    for name, array in zip(columns, arrays, strict=True):
+        array.reshape(-1)[cells] = frame.numbers(name)
+    return arrays
+
+
+def aggregate(
+    frame: Any, levels: Iterable[str | Sequence[str]], columns: Sequence[str] = (TARGET,)
+) -> tuple[Any, Hierarchy]:
+    """Every node's series, and their hierarchy, from the leaves' rows.
+
+    Parameters
+    ----------
+    frame : data frame with key columns, ``ds`` and `columns`
+    levels : list of lists of key columns, as for `Hierarchy.from_keys`
+
+    Returns
+    -------
+    A long frame of ``unique_id``, ``ds`` and `columns`, and the hierarchy, which serves wherever an
+    ``S_df`` does. Where a leaf has no value, its ancestors are missing rather than partial sums.
+    """
+    rows, (groups, keys) = Frame.of(frame, "frame"), level_columns(levels)
+    leaves = np.zeros(len(rows.table), np.int64)
+    for coded in map(rows.coded, keys):  # numbered by first appearance, as from_keys numbers them
+        leaves = encode(pa.array(leaves * len(coded.distinct) + coded.codes)).codes.astype(np.int64)
+    hierarchy, times = Hierarchy.from_keys(rows.table.to_native(), groups), rows.times(TIME)
+    order = np.argsort(times.stamps)
+    arrays = panels(rows, columns, np.argsort(order)[times.coded.codes], leaves, [*keys, TIME])
+    node, tick = np.divmod(np.arange(len(hierarchy.nodes) * len(order)), len(order))
+    table = {ID: pa.array(hierarchy.nodes).take(node), TIME: times.coded.distinct.take(order[tick])}
+    table |= {name: _nullable(hierarchy.aggregate(array).T) for name, array in zip(columns, arrays, strict=True)}
+    return rows.alike(pa.table(table)), hierarchy
+
+
+def aggregate_time(frame: Any, blocks: Hierarchy, columns: Sequence[str] = (TARGET,)) -> Any:
+    """Every block of each series, for a temporal hierarchy whose periods start at the frame's first time.
+
+    Returns a long frame of ``unique_id``, ``ds`` (the block's last time), ``level``, ``node`` and `columns`.
+    A block with a gap is missing, and one that the data ends within is left out.
+    """
+    if not isinstance(blocks, Hierarchy) or not 1 < blocks.period == len(blocks.leaves):
+        raise ValueError("blocks must be a temporal hierarchy, such as Hierarchy.temporal([24, 6, 1])")
+    rows, period = Frame.of(frame, "frame"), blocks.period
+    ids, times = rows.coded(ID), rows.times(TIME)
+    timeline = Timeline(times)
+    periods, summing = -(-timeline.length // period), blocks.summing_matrix
+    ends = period * np.arange(periods)[:, None] + summing.indices[summing.indptr[1:] - 1]
+    node, cycle = np.nonzero(ends.T < timeline.length)
+    series = np.repeat(np.arange(len(ids.distinct)), len(node))
+    node, cycle = np.tile(node, len(ids.distinct)), np.tile(cycle, len(ids.distinct))
+    order = np.lexsort((cycle, blocks._level_index[node], series))
+    series, cycle, node = series[order], cycle[order], node[order]
+    table = {ID: ids.distinct.take(series), TIME: timeline.labels(ends[cycle, node])}
+    table |= {"level": pa.array(blocks._labels).take(node), "node": pa.array(blocks.nodes).take(node)}
+    for name, array in zip(
+        columns, panels(rows, columns, timeline.positions(times), ids.codes.astype(np.intp), [ID, TIME]), strict=True
+    ):
+        whole = np.pad(array, ((0, -len(array) % period), (0, 0)), constant_values=np.nan)
+        table[name] = _nullable(blocks.aggregate(whole.T.reshape(-1, periods, period))[series, cycle, node])
+    return rows.alike(pa.table(table))
+
+
+def _nullable(values: Floats) -> Any:
+    return pa.array(values.ravel(), from_pandas=True)

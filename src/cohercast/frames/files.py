@@ -1,0 +1,182 @@
+"""CSV and Parquet files, in and out."""
+
+import glob
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cohercast._files import replacing
+from cohercast._tables import optional
+from cohercast.frames import spellings
+from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame
+
+EDGE_COLUMNS = ("parent", "child")
+_PARQUET = (".parquet", ".pq")
+_ROWS_FOR_HEADER = 64
+_FORMULA = r"^[=+\-@\t\r]"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What a file cannot say about itself. `names` maps its columns to unique_id, ds and y."""
+
+    encoding: str = "utf-8"
+    decimal: str | None = None
+    date_format: str | None = None
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def rename(self, columns: list[str]) -> list[str]:
+        known = {_folded(name): name for name in (ID, TIME, CUTOFF, TARGET, *EDGE_COLUMNS)}
+        known |= {_folded(given): name for given, name in self.names.items()}
+        return [name if (new := known.get(_folded(name), name)) in columns else new for name in columns]
+
+
+def read(path: Path, dialect: Dialect, timed: bool = True) -> Frame:
+    """In a `timed` table without a ds column, the first column is the time."""
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    if path.suffix.lower() in _PARQUET:
+        with _naming(path):
+            table = pq.ParquetFile(path).read()
+        table = table.drop_columns(
+            [name for name in table.column_names if name.startswith("__index_level_") and ID in table.column_names]
+        )
+        return Frame(
+            table.rename_columns(_distinct(path, dialect.rename(table.column_names))),
+            str(path),
+            range(1, len(table) + 1),
+        )
+
+    with _connection() as connection, _naming(path):
+        literal = glob.escape(str(path.resolve()))
+        call = "(?, header = false, all_varchar = true, null_padding = true, hive_partitioning = false, encoding = ?)"
+        cells = connection.sql(f"from read_csv{call}", params=[literal, dialect.encoding]).to_arrow_table()
+        columns, lines = _under_header(path, cells, dialect)
+
+        def place(column: str, row: int) -> str:
+            return f"{path}, column {column!r}, row {lines[row]}"
+
+        def separator() -> str:
+            return str(
+                connection.sql(f"select Delimiter from sniff_csv{call}", params=[literal, dialect.encoding]).fetchall()[0][
+                    0
+                ]
+            )
+
+        timing = [name for name in (TIME, CUTOFF) if name in columns] or list(columns)[: timed and ID not in columns]
+        keys = {name: pc.utf8_trim_whitespace(columns[name]) for name in (ID, *EDGE_COLUMNS) if name in columns}
+        rest = {name: cells for name, cells in columns.items() if name not in (*timing, *keys)}
+        numeric = {name: cells for name, cells in rest.items() if name == TARGET or spellings.looks_numeric(cells)}
+        for name in rest.keys() - numeric.keys():  # such as 12 kW or 3%, which must not pass for a label
+            if pc.all(
+                pc.match_substring_regex(rest[name].drop_null()[:200], r"^\W*\d[\d.,]*\s*(%|\p{Sc})|^\W*\p{Sc}\s*\d")
+            ).as_py():
+                numeric[name] = rest[name]
+        columns |= keys | spellings.numbers(numeric, dialect.decimal, separator, place)
+        if timing:
+            columns |= spellings.times(connection, {name: columns[name] for name in timing}, dialect.date_format, place)
+    return Frame(pa.table(columns), str(path), lines)
+
+
+def write(table: pa.Table, path: Path) -> None:
+    """Atomically, as Parquet or CSV by the ending. In CSV, text that a spreadsheet would run gets an apostrophe."""
+    with replacing(path) as scratch:
+        if path.suffix.lower() in _PARQUET:
+            pq.write_table(
+                table, scratch, use_dictionary=[f.name for f in table.schema if not pa.types.is_floating(f.type)]
+            )
+            return
+        names = ["'" + name if re.match(_FORMULA, name) else name for name in table.column_names]
+        with _connection() as connection, _naming(path):
+            # DuckDB folds the case of column names, so the header goes in as a prefix.
+            rows = pa.table(
+                [_for_spreadsheets(column) for column in table.columns], names=[f"c{i}" for i in range(len(names))]
+            )
+            header = ",".join(
+                '"' + name.replace('"', '""') + '"' if re.search('[",\r\n]', name) else name for name in names
+            )
+            connection.register("rows", rows)
+            connection.execute(
+                "copy rows to $1 (format csv, header false, prefix $2, suffix $3, use_tmp_file false)",
+                [str(scratch), header + "\n", "\n"],
+            )
+
+
+def _for_spreadsheets(column: Any) -> Any:
+    if pa.types.is_floating(column.type):
+        return pc.if_else(pc.is_nan(column), None, column)
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
+        text = column.cast(pa.large_string())
+        return (
+            pc.replace_substring_regex(text, _FORMULA, r"'\0")
+            if pc.any(pc.match_substring_regex(text.unique(), _FORMULA)).as_py()
+            else text
+        )
+    return column
+
+
+def _under_header(path: Path, cells: pa.Table, dialect: Dialect) -> tuple[dict[str, Any], Any]:
+    """The named columns, and each row's number. Title rows are those above the first that is as full as most."""
+    filled = np.array([column.is_valid().to_numpy() for column in cells.columns]).reshape(cells.num_columns, -1)
+    used = np.flatnonzero(filled.any(axis=0))
+    if len(used) < 2:
+        raise ValueError(f"{path} has no rows under its header")
+    fullness = filled[min(1, len(filled) - 1) :, used[:_ROWS_FOR_HEADER]].sum(
+        axis=0
+    )  # an index column may have no name
+    header, rows = used[(fullness >= np.percentile(fullness, 75, method="lower")).argmax()], used
+    rows = rows[rows > header]
+    names, columns = [], []
+    for i, column in enumerate(cells.columns):
+        name = (column[int(header)].as_py() or "").strip()
+        if name or (filled[i, rows].any() and not names):
+            names.append(name)
+            columns.append(column[header + 1 :] if len(rows) == len(column) - header - 1 else column.take(rows))
+        elif filled[i, rows].any():
+            raise ValueError(
+                f"{path}, column {i + 1}, row {rows[filled[i, rows].argmax()] + 1} has a value, but the column has no name"
+            )
+    if not len(rows):
+        raise ValueError(f"{path} has no rows under its header")
+    named = dict(zip(_distinct(path, dialect.rename(names)), columns, strict=True))
+    if ID in named or TIME in named:
+        named.pop("", None)  # a saved index
+    return named, rows + 1
+
+
+def _distinct(path: Path, names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError(f"{path} has more than one column {Counter(names).most_common(1)[0][0]!r}")
+    return names
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _connection() -> Any:
+    connection = optional("duckdb", "cli").connect(config={"autoinstall_known_extensions": False})
+    connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
+    return connection
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A reader's complaint as one line that names the file."""
+    try:
+        yield
+    except (optional("duckdb", "cli").Error, pa.ArrowException, UnicodeError) as error:
+        text = " ".join(str(error).split())
+        if "unicode" in text.lower() or "utf" in text.lower():
+            text = "it is not UTF-8 text; give --encoding, such as latin-1 or utf-16"
+        raise ValueError(f"{path} cannot be used: {text[:300]}") from None

@@ -1,0 +1,96 @@
+"""A `Hierarchy` from Nixtla's `S_df` and `tags`, or from a file."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import scipy.sparse
+
+from cohercast.frames import files
+from cohercast.frames.columns import ID, Frame
+from cohercast.hierarchy import Hierarchy
+from cohercast.hierarchy.structure import unique_names
+
+Tags = Mapping[str, Iterable[Any]] | None
+_BLOCK_VALUES = 2**22
+_LARGEST_JSON = 2**28
+
+
+def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
+    """The hierarchy of a summing matrix with a ``unique_id`` column and one column a leaf, in any order.
+
+    `tags` maps each level to its ids; without it, levels follow from the structure. A `Hierarchy` is returned as it is.
+    """
+    if isinstance(S_df, Hierarchy):
+        return S_df
+    frame = Frame.of(S_df, "S_df")
+    ids = unique_names(map(str, frame.column(ID).to_list()), len(frame.table))
+    columns = [name for name in frame.names if name != ID]
+    leaves, step = [str(name) for name in columns], max(1, _BLOCK_VALUES // len(ids))
+    if not columns:
+        raise ValueError(f"{frame.source} needs one column for each leaf")
+    blocks = []
+    for names in (columns[first : first + step] for first in range(0, len(columns), step)):
+        block = (frame.table.drop(ID) if len(names) == len(columns) else frame.table.select(nw.col(*names))).to_numpy()
+        if block.dtype.kind not in "fiub" or not np.isfinite(block).all():
+            block = np.column_stack([frame.numbers(name) for name in names])
+            for row, column in np.argwhere(np.isnan(block)):
+                raise ValueError(f"{frame.place(names[column], row)} is empty; write 0 where a node lacks a leaf")
+        blocks.append(scipy.sparse.csr_array(block))
+    matrix = scipy.sparse.hstack(blocks, format="csr")
+
+    leaf_of = {leaf: j for j, leaf in enumerate(leaves)}
+    own = np.array([leaf_of.get(str(name), -1) for name in ids])
+    rows = np.flatnonzero(own >= 0)
+    wrong = matrix[rows] - scipy.sparse.eye_array(len(leaves), format="csr")[own[rows]]
+    for row in rows[wrong.nonzero()[0]]:
+        raise ValueError(f"{frame.place(ID, row)}: the leaf {ids[row]!r} must have 1 in its own column and 0 elsewhere")
+    aggregates = np.flatnonzero(own < 0)
+    if not len(aggregates):
+        raise ValueError(f"{frame.source} has no aggregates: every row is a leaf")
+    levels = None if tags is None else {level: list(map(str, members)) for level, members in tags.items()}
+    return Hierarchy.from_matrix(matrix[aggregates], [*(ids[i] for i in aggregates), *leaves], levels)
+
+
+def read(path: Path, dialect: files.Dialect) -> Hierarchy:
+    """From JSON that maps parents to children, a table of parent and child, or a summing matrix."""
+    if path.suffix.lower() != ".json":
+        frame = files.read(path, dialect, timed=False)
+        if not set(files.EDGE_COLUMNS) <= set(frame.names):
+            return hierarchy(frame)
+    try:
+        if path.suffix.lower() != ".json":
+            parents, children = (frame.column(name).cast(nw.String).to_list() for name in files.EDGE_COLUMNS)
+            for row in (row for row, child in enumerate(children) if not child):
+                raise ValueError(f"{frame.place('child', row)} is empty")
+            edges: Any = [pair for pair in zip(parents, children, strict=True) if pair[0]]  # a root has no parent
+        elif path.stat().st_size > _LARGEST_JSON:
+            raise ValueError(f"it is larger than the limit of {_LARGEST_JSON // 2**20} MiB")
+        else:
+            edges = json.loads(path.read_bytes(), parse_int=str, parse_float=str, object_pairs_hook=_once_each)
+            if not isinstance(edges, dict) or not all(
+                isinstance(group, list) and all(isinstance(child, str) for child in group) for group in edges.values()
+            ):
+                raise ValueError('it must map each parent to a list of children, as in {"total": ["north", "south"]}')
+        return Hierarchy.from_edges(edges)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a hierarchy: {error}") from None
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    unique_names((name for name, _ in pairs), len(pairs))
+    return dict(pairs)
+
+
+def same_sums(first: Hierarchy, second: Hierarchy) -> bool:
+    """Whether two hierarchies differ at most in the order of their nodes."""
+    if set(first.nodes) != set(second.nodes) or set(first.leaves) != set(second.leaves):
+        return False
+    one, other = (
+        h.summing_matrix[np.argsort([str(n) for n in h.nodes])][:, np.argsort([str(n) for n in h.leaves])]
+        for h in (first, second)
+    )
+    return bool((one != other).nnz == 0)

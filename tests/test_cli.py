@@ -1,0 +1,241 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose
+
+import cohercast as cc
+from benches.synthetic import TREE, cross_validation, nixtla_hierarchy
+from cohercast.cli import main
+
+EDGES = {"total": ["east", "west"], "east": ["a", "b", "c"], "west": ["d", "e"]}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    """Runs a command in an empty folder, checks its status, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tree.json").write_text(json.dumps(EDGES))
+
+    def run(command, status=0):
+        assert main(command.split() if isinstance(command, str) else command) == status, capfd.readouterr().err
+        printed = capfd.readouterr()
+        assert status < 2 or printed.err.count("\n") == 1
+        return printed.out + printed.err
+
+    return run
+
+
+def test_every_form_of_hierarchy_and_file_gives_the_frame_apis_result(run):
+    cv, _ = cross_validation(TREE, 30, 2)
+    cv.to_csv("cv.csv")
+    cv.to_parquet("cv.parquet")
+    nixtla_hierarchy(TREE)[0].to_csv("S.csv", index=False)
+    pd.DataFrame([(None, "total"), *((p, c) for p in EDGES for c in EDGES[p])], columns=["Parent", "Child"]).to_csv(
+        "edges.csv", index=False
+    )
+    expected = cc.frames.reconcile_online(cv, TREE, level=[80, 95])
+    for source, hierarchy, output in [
+        ("cv.csv", "tree.json", "a.csv"),
+        ("cv.parquet", "S.csv", "b.parquet"),
+        ("cv.csv", "edges.csv", "c.csv"),
+    ]:
+        run(f"reconcile {source} --hierarchy {hierarchy} -o {output}")
+        result = pd.read_parquet(output) if "parquet" in output else pd.read_csv(output, parse_dates=["ds", "cutoff"])
+        pd.testing.assert_frame_equal(result, expected, check_dtype=False)
+    assert run("reconcile cv.csv --hierarchy tree.json --method ols").startswith("unique_id,ds,cutoff,y,m,m/ols\n")
+
+
+def write_batches(horizon=3, step=2, count=4):
+    cv, _ = cross_validation(TREE, 5 * count, horizon, step)
+    for i, cutoffs in enumerate(np.split(cv["cutoff"].unique().to_numpy(), count)):
+        cv[cv["cutoff"].isin(cutoffs)].to_csv(f"{i}.csv", index=False)
+    return cc.frames.reconcile_online(cv, TREE, level=[80, 95])
+
+
+def assert_outputs_equal(expected, names):
+    result = pd.concat([pd.read_csv(name, parse_dates=["ds", "cutoff"]) for name in names])
+    merged = expected.merge(result, on=["unique_id", "ds"] + ["cutoff"] * ("cutoff" in result))
+    assert len(merged) == len(expected) == len(result)
+    assert_allclose(merged["m/online-lo-80_x"], merged["m/online-lo-80_y"], rtol=1e-11)
+
+
+def test_resuming_equals_one_pass_and_never_learns_a_batch_twice(run, tmp_path):
+    expected = write_batches()
+    for i in range(4):
+        run(f"reconcile {i}.csv --hierarchy tree.json --state s -o out{i}.csv")
+        state = (tmp_path / "s").read_bytes()
+        assert "learned already" in run(f"reconcile {i}.csv --hierarchy tree.json --state s -o again.csv")
+        assert (tmp_path / "again.csv").read_text() == (tmp_path / f"out{i}.csv").read_text()
+        assert (tmp_path / "s").read_bytes() == state
+    assert "nothing was written" in run("reconcile 1.csv --hierarchy tree.json --state s -o out1.csv")
+    assert_outputs_equal(expected, [f"out{i}.csv" for i in range(4)])
+    assert "forgetting='auto', not 0.9" in run("reconcile 3.csv --hierarchy tree.json --state s --forgetting 0.9", 2)
+
+
+def test_a_live_schedule_learns_from_a_separate_file_of_actuals(run):
+    cv, series = cross_validation(TREE, 6, 3)
+    for i, (cutoff, batch) in enumerate(cv.groupby("cutoff")):
+        batch.drop(columns="y").to_csv("now.csv", index=False)
+        series[series["ds"] <= cutoff].to_csv("actuals.csv", index=False)
+        run(f"reconcile now.csv --actuals actuals.csv --hierarchy tree.json --state s -o out{i}.csv")
+    assert_outputs_equal(cc.frames.reconcile_online(cv, TREE, level=[80]), [f"out{i}.csv" for i in range(6)])
+
+
+def test_a_growing_file_without_cutoffs_resumes(run):
+    frame = cross_validation(TREE, 12, 1)[0].drop(columns="cutoff")
+    outputs = []
+    for end in frame["ds"].unique()[[1, 2, 7, 11]]:
+        frame[frame["ds"] <= end].to_csv("all.csv", index=False)
+        run("reconcile all.csv --horizon 4 --hierarchy tree.json --state s -o out.csv")
+        outputs.append(pd.read_csv("out.csv"))
+    expected = cc.frames.reconcile_online(frame, TREE, horizon=4).sort_values(["ds", "unique_id"])
+    assert_allclose(pd.concat(outputs).sort_values(["ds", "unique_id"])["m/online"], expected["m/online"], rtol=1e-11)
+
+
+def test_a_batch_that_arrives_late_is_refused(run):
+    write_batches(step=4)
+    for i in (0, 2):
+        run(f"reconcile {i}.csv --hierarchy tree.json --state s -o out.csv")
+    assert "in order of time" in run("reconcile 1.csv --hierarchy tree.json --state s -o out.csv", 2)
+
+
+KILLED_AT_RENAME = """
+import os, signal, sys, itertools
+from cohercast.cli import main
+calls, replace = itertools.count(), os.replace
+os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == int(sys.argv[1]) else replace(*paths)
+main(sys.argv[2:])
+"""
+
+
+def test_kills_and_second_copies_lose_nothing(run):
+    expected = write_batches(count=5)
+    commands = [f"reconcile {i}.csv --hierarchy tree.json --state s -o out{i}.csv" for i in range(5)]
+    copies = [subprocess.Popen([sys.executable, "-m", "cohercast", *commands[0].split()]) for _ in range(3)]
+    assert [copy.wait() for copy in copies] == [0, 0, 0]
+    for rename, command in enumerate(commands[1:4]):  # of the output, the previous state, and the state
+        assert (
+            subprocess.run([sys.executable, "-c", KILLED_AT_RENAME, str(rename), *command.split()]).returncode
+            == -signal.SIGKILL
+        )
+        run(command)
+    run(commands[4])
+    assert_outputs_equal(expected, [f"out{i}.csv" for i in range(5)])
+
+
+def wide(rows=400):
+    rng = np.random.default_rng(0)
+    values = (2000 + 900 * np.sin(np.arange(rows))[:, None] + 90 * rng.normal(size=(rows, 2))).round(2)
+    values[50:51, 0] = np.nan
+    return pd.DataFrame(values, pd.date_range("2024-01-01", periods=rows, freq="6h", name="time"), ["north", "south"])
+
+
+SPELLINGS = {
+    "continental": lambda f: f.to_csv(sep=";", decimal=",", date_format="%d.%m.%Y %H:%M"),
+    "american": lambda f: f.map("{:,.2f}".format).to_csv(date_format="%m/%d/%y %I:%M %p"),
+    "titled": lambda f: "\ufeffLoad report,,\r\n,,\r\n" + f.to_csv(lineterminator="\r\n", na_rep="#N/A") + ",,\r\n",
+    "bare title": lambda f: "Load report\n\n" + f.to_csv(sep="\t"),
+    "shuffled": lambda f: f.sample(frac=1, random_state=0).iloc[:, ::-1].to_csv(date_format="%d %b %Y %H:%M:%S"),
+    "zoned": lambda f: f.tz_localize("UTC").tz_convert("Europe/Paris").to_csv(),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_file_as_a_spreadsheet_saves_it_gives_the_clean_result(spelling, run, tmp_path):
+    wide().to_parquet("clean.parquet")
+    (tmp_path / "saved [1].csv").write_text(SPELLINGS[spelling](wide()), newline="")
+    assert run(["score", "saved [1].csv", "--horizon", "24"]) == run("score clean.parquet --horizon 24")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (
+            wide(48).to_csv(date_format="%d/%m/%Y %H:%M"),
+            "",
+            "column 'time', row 6: '02/01/2024 00:00' may have its day or its month first",
+        ),
+        (wide(48).round().map("{:,.0f}".format).to_csv(sep=";"), "", "row 2: '2,011' may be in thousands"),
+        (
+            wide().to_csv().replace("\n2024-01-02 00:00:00,", "\n2024-01-02 00:00:00,x"),
+            "",
+            "column 'north', row 6: 'x.*' is not a number",
+        ),
+        (wide().to_csv().replace("2024-01-02 00:00:00", "soon"), "", "column 'time', row 6: 'soon' is not a time"),
+        (wide().to_csv().replace("2024-01-02 00", "2024-01-02 06"), "", "row 7 repeats.*2024-01-02 06:00:00.*UTC"),
+        (wide().to_csv().replace("south", "north"), "", "more than one column 'north'"),
+        (wide(40).to_csv(), "", "spans 40 times"),
+        (wide().to_csv(), "--forecast-prefix f_", "no column 'f_north'"),
+        (wide().to_csv(), "--json in.csv", "would be overwritten"),
+        (wide().to_csv(), "--colour", "No such option"),
+        ("", "", "no rows"),
+        ("tid,størrelse\n1,2\n".encode("latin-1"), "", "--encoding"),
+    ],
+    ids=lambda value: "" if len(value) > 60 else None,
+)
+def test_a_mistake_is_one_line_that_names_it(text, options, message, run, tmp_path):
+    (tmp_path / "in.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    assert re.search(message, run(f"score in.csv --horizon 24 {options}", 2))
+
+
+def test_result_folders_are_scored_and_compared(run, rng, tmp_path):
+    series = (np.sin(np.arange(1500))[:, None] + 0.5 * rng.normal(size=(1500, 3))).astype("f")
+    true = sliding_window_view(series, 24, axis=0).swapaxes(1, 2)
+    for name, error in (("good", 0.3), ("bad", 0.4)):
+        os.mkdir(name)
+        np.save(f"{name}/true.npy", true)
+        np.save(f"{name}/pred.npy", true + np.float32(error * rng.normal(size=true.shape)))
+        run(f"score {name} --json {name}.json --instances {name}.parquet")
+    expected = cc.score(true[:-24], true[24:], np.load("bad/pred.npy")[24:], axis=1)
+    assert_allclose(pd.read_parquet("bad.parquet")["forecast-lur"], expected.lur.ravel(), rtol=1e-9)
+    assert "Passed" in run("compare bad.json good.json")
+    assert "Failed" in run("compare good.json bad.json --markdown summary.md", 1)
+    assert "| forecast | overall |" in (tmp_path / "summary.md").read_text()
+    run("score good --segment 6 --json other.json")
+    assert "settings differ" in run("compare good.json other.json", 2)
+    np.save("bad/true.npy", true[::-1])
+    assert "does not follow" in run("score bad", 2)
+
+
+def test_names_stay_text_in_reports_and_csv(run, tmp_path):
+    h = cc.Hierarchy.from_edges({"=SUM(A1)": ["<script>$\\x$", "_N/A"]})
+    cv, _ = cross_validation(h, 60, 12, 6, ['@<img src="x">', "M", "m"])
+    cv.to_parquet("cv.parquet")
+    (tmp_path / "h.json").write_text(json.dumps({h.nodes[0]: h.leaves}))
+    run("reconcile cv.parquet --hierarchy h.json -o out.csv --report a.html")
+    run("score cv.parquet --report b.html")
+    result = pd.read_csv("out.csv")
+    assert result["unique_id"].unique().tolist() == ["'=SUM(A1)", *h.leaves]
+    assert list(result)[4:7] == ['\'@<img src="x">', "M", "m"]
+    for name, pictures in (("a.html", 12), ("b.html", 4)):
+        page = (tmp_path / name).read_text()
+        assert page.count("<img") == page.count('src="data:image/png') == pictures
+        assert "<script" not in page
+        assert page.index("&lt;img src=") < page.index("<img")  # the findings come first
+
+
+def test_a_missing_extra_says_what_to_install(run, monkeypatch):
+    wide().to_csv("in.csv")
+    monkeypatch.setitem(sys.modules, "duckdb", None)
+    assert 'pip install ".[cli]"' in run("score in.csv --horizon 24", 2)
+
+
+def test_demo_and_version(run):
+    assert re.search(r"k48 +\d+", run("demo"))
+    assert run("--version") == f"cohercast {cc.__version__}\n"
+
+
+def test_raw_public_files(run, data):
+    options = ["--horizon", "96", "--actual-prefix", "actual_", "--forecast-prefix", "forecast_", "--json", "r.json"]
+    run(["score", str(data / "load_california_raw.csv"), *options])
+    gaps = sliding_window_view(pd.read_csv(data / "load_california_raw.csv").filter(like="actual").isna(), 192, axis=0)
+    assert cc.Summary.load("r.json").counts()["with_gaps"] == gaps.any(axis=-1).sum() > 0
+    assert re.search("repeats.*02:00:00.*UTC", run(["score", str(data / "load_pjm_untidy.csv"), "--horizon", "96"], 2))

@@ -50,7 +50,7 @@ def retail(items):
 
 
 def cross_validation(hierarchy, cutoffs, horizon, step=1, models=("m",), seed=0):
-    """(frame, series): hourly pandas frames in Nixtla's forms, the series starting `horizon` ticks before the first cutoff."""
+    """(frame, series): hourly pandas frames in Nixtla's forms, with one horizon of history before the first cutoff."""
     import pandas as pd
 
     rng, count = np.random.default_rng(seed), len(hierarchy.nodes)

@@ -31,7 +31,8 @@ def study(load, train, pictures):
     levels, by_horizon = cc.evaluate(hourly, base, outcome, WARM_UP), gains(hourly)
     print("Default settings, by level", levels, sep="\n")
     print(
-        f"Gains at {(by_horizon['rrmse'] > 0).sum()} of {len(by_horizon)} blocks; the least is {by_horizon['rrmse'].min():.2f}%"
+        f"Gains at {(by_horizon['rrmse'] > 0).sum()} of {len(by_horizon)} blocks; the least is "
+        f"{by_horizon['rrmse'].min():.2f}%"
     )
 
     # Daily updates learn from one hour of the day, so judge them on that hour as well as on all.
@@ -60,7 +61,8 @@ def study(load, train, pictures):
     )
     print(
         f"\nTracked over realised variance: {np.mean(tracked.mean(axis=0) / realised.mean(axis=0)):.2f}; "
-        f"weekly correlation of their logarithms for the day's total: {np.corrcoef(np.log([tracked[:, 0], realised[:, 0]]))[0, 1]:.2f}"
+        "weekly correlation of their logarithms for the day's total: "
+        f"{np.corrcoef(np.log([tracked[:, 0], realised[:, 0]]))[0, 1]:.2f}"
     )
     figure = Figure((8.5, 3.2), layout="constrained")
     axes = figure.subplots()

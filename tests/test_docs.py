@@ -35,7 +35,7 @@ def test_docstrings():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages(page, tmp_path, monkeypatch):
-    """A page's Python runs first, in one namespace, and then its `cohercast` commands. Its links must lead somewhere."""
+    """A page's Python runs in one namespace, and then its `cohercast` commands. Its links must lead somewhere."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     namespace = {}

@@ -120,7 +120,8 @@ cv = forecaster.cross_validation(df=Y_df, h=7, n_windows=20, step_size=7, level=
 online = cc.frames.reconcile_online(cv, S_df, tags, level=[80])
 batch = cc.frames.reconcile(cv, S_df, tags, fitted=forecaster.cross_validation_fitted_values(), level=[80])
 assert np.allclose(online["SeasonalNaive/online"], cv["SeasonalNaive"])  # naive forecasts add up already
-assert 0.7 < batch["y"].between(batch["SeasonalNaive/mint_shrink-lo-80"], batch["SeasonalNaive/mint_shrink-hi-80"]).mean() < 0.9
+lower, upper = (batch[f"SeasonalNaive/mint_shrink-{end}-80"] for end in ("lo", "hi"))
+assert 0.7 < batch["y"].between(lower, upper).mean() < 0.9
 """
     Environment(tmp_path, f"{wheel}[frames]", "statsforecast", "hierarchicalforecast").python(
         "-c", sales + lines + checks

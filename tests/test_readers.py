@@ -42,6 +42,8 @@ def test_a_version_1_result_gives_the_tables_that_it_holds():
     assert summary.counts() == document["counts"]
     for table in ("overall", "models", "bands", "strata", "correlations"):
         for row, stored in zip(getattr(summary, table)().rows(), document[table], strict=True):
+            labels = [key for key, value in stored.items() if isinstance(value, str)]
+            assert [row.pop(key) for key in labels] == [stored.pop(key) for key in labels]
             assert row == pytest.approx(
                 {key: np.nan if v is None else v for key, v in stored.items()}, rel=0.05, nan_ok=True
             )

@@ -19,7 +19,7 @@ def as_real(name: str, values: object) -> NDArray[Any]:
         if getattr(values, "requires_grad", False):  # a torch tensor in a graph
             values = values.detach()  # type: ignore[attr-defined]
         if isinstance(values, np.ma.MaskedArray):
-            values = values.astype(float).filled(np.nan)
+            values = np.where(np.ma.getmaskarray(values), np.nan, values.data)
     try:
         array = np.asarray(values)
         if array.dtype == object:

@@ -33,7 +33,7 @@ def frame_of(columns: Mapping[str, Any], backend: str) -> Any:
 
 def cell(value: object) -> str:
     if isinstance(value, float | np.floating):
-        return "-" if np.isnan(value) else f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+        return "-" if np.isnan(value) else f"{value:,.0f}" if 1e4 <= abs(float(value)) < 1e9 else f"{value:.4g}"
     return "".join(c if c.isprintable() else " " for c in str(value))
 
 

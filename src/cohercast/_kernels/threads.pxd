@@ -42,8 +42,8 @@ cdef inline void share_out(
     """Run every piece on at most `workers` threads. No signal can cut this short."""
     cdef Crew crew = Crew(task, context, pieces, 0, 0)
     cdef pthread_t[MOST_THREADS] threads
-    cdef Py_ssize_t i, started = 0
-    for i in range(min(workers, pieces, <Py_ssize_t>MOST_THREADS) - caller_works):
+    cdef Py_ssize_t i, _, started = 0
+    for _ in range(min(workers, pieces, <Py_ssize_t>MOST_THREADS) - caller_works):
         started += pthread_create(&threads[started], NULL, take_pieces, &crew) == 0
     if caller_works or started == 0:
         take_pieces(&crew)

@@ -95,7 +95,8 @@ cdef class Driver:
         source.data, source.per_time = <char*>self.keep(array), cnp.PyArray_STRIDE(values, last)
         source.kind, source.size = ord(array.dtype.kind), cnp.PyArray_ITEMSIZE(values)
         if has_channels:
-            source.channels, source.per_channel = cnp.PyArray_DIM(values, last - 1), cnp.PyArray_STRIDE(values, last - 1)
+            source.channels = cnp.PyArray_DIM(values, last - 1)
+            source.per_channel = cnp.PyArray_STRIDE(values, last - 1)
         self.job.axes, self.job.instances = last - has_channels, 1
         for axis in range(self.job.axes):
             source.strides[axis], self.job.shape[axis] = cnp.PyArray_STRIDE(values, axis), cnp.PyArray_DIM(values, axis)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -105,7 +106,9 @@ def rrmse_by_horizon(
         ahead = np.array(range(1, count + 1) if horizons is None else horizons)[:, None]
     level, ahead = np.broadcast_arrays(hierarchy._level_index, ahead)
     pairs, group = np.unique(np.stack([level.ravel(), ahead.ravel()]), axis=1, return_inverse=True)
-    sums = [np.bincount(group.ravel(), np.nansum(values.reshape(-1, group.size), axis=0)) for values in squares]
+    sums: list[Any] = [
+        np.bincount(group.ravel(), np.nansum(values.reshape(-1, group.size), axis=0)) for values in squares
+    ]
     names = [str(name) for name in hierarchy.levels]
     return Table({"level": [names[i] for i in pairs[0]], "horizon": pairs[1], "rrmse": _rrmse(*sums)})
 

@@ -96,7 +96,8 @@ def _require_comparable(before: Summary, after: Summary) -> None:
         if old.width != new.width or not np.allclose(was, now, rtol=1e-9, atol=0):
             counts = (f"{summary.counts()['instances']:,}" for summary in (before, after))
             raise ValueError(
-                f"the runs' data differ: their histories or actual values are not the same ({' and '.join(counts)} instances)"
+                "the runs' data differ: their histories or actual values are not the same "
+                f"({' and '.join(counts)} instances)"
             )
 
 

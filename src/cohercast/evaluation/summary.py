@@ -73,7 +73,7 @@ class Summary:
         """
         arrays = {"history": jobs.as_series("history", history), "actual": jobs.as_series("actual", actual)}
         axis = jobs.time_axis(axis, arrays["history"].ndim)
-        jobs.require_alike(("history", "actual"), *arrays.values(), axis=axis)
+        jobs.require_alike(("history", "actual"), arrays["history"], arrays["actual"], axis)
         forecasts = jobs.named_forecasts(forecast)
         jobs.require_shape(forecasts, arrays["actual"].shape, "that of actual")
         views = [np.atleast_2d(jobs.time_last(values, axis)) for values in (*arrays.values(), *forecasts.values())]
@@ -113,7 +113,7 @@ class Summary:
         self._add(scores, np.ravel(shares), positions.astype(np.intp))
 
     def merge(self, other: "Summary") -> None:
-        """Add another summary of the same settings and models, such as another partition's; ``a + b`` makes a new one."""
+        """Add a summary of the same settings and models, such as another partition's. ``a + b`` makes a new one."""
         if other._tallies is None:
             return
         self._require_same(other.settings, other.model_names)
@@ -335,7 +335,7 @@ def _add_blocks(
     settings: Mapping[str, Any], scores: Scores, differenced: Scores | None, positions: Integers
 ) -> Summary:
     """One summary for each block of a Dask array, merged in a fixed order."""
-    import dask
+    from dask.delayed import delayed
 
     other = scores if scores.grid.difference else differenced
     rows = scores._rows
@@ -351,10 +351,10 @@ def _add_blocks(
     # Left unoptimised, both passes share one read of the input.
     blocks, share_blocks = rows.to_delayed(optimize_graph=False)[0], shares.to_delayed(optimize_graph=False)
     parts = [
-        dask.delayed(summarise)(blocks[at], share_blocks[at], positions[starts[at[0]] : starts[at[0] + 1]])
+        delayed(summarise)(blocks[at], share_blocks[at], positions[starts[at[0]] : starts[at[0] + 1]])
         for at in np.ndindex(blocks.shape)
     ]
     while len(parts) > 1:
-        parts = [dask.delayed(sum)(parts[i + 1 : i + 8], parts[i]) for i in range(0, len(parts), 8)]
+        parts = [delayed(sum)(parts[i + 1 : i + 8], parts[i]) for i in range(0, len(parts), 8)]
     summary: Summary = parts[0].compute()
     return summary

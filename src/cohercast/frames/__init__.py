@@ -1,4 +1,4 @@
-"""pandas, Polars and Arrow tables in Nixtla's long form. This layer only aligns: the numbers come from the array API."""
+"""pandas, Polars and Arrow tables in Nixtla's long form. This layer only aligns; the array API gives the numbers."""
 
 from cohercast._tables import optional
 

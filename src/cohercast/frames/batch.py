@@ -14,6 +14,7 @@ from cohercast.frames.columns import (
     TARGET,
     TIME,
     Frame,
+    Row,
     interval_levels,
     interval_quantiles,
     require_one_kind,
@@ -47,7 +48,7 @@ class Aligned:
         array.reshape(-1)[self.cells] = self.frame.numbers(column)
         return array
 
-    def label(self, row: int, column: str) -> Any:
+    def label(self, row: Row, column: str) -> Any:
         return self.frame.coded(column).label(int((self.cells // self.shape[1] == row).argmax()))
 
 

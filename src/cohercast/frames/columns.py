@@ -18,6 +18,8 @@ ID, TIME, CUTOFF, TARGET = "unique_id", "ds", "cutoff", "y"
 INTERVAL = re.compile(r"-(lo|hi)-\d+(\.\d+)?$")
 PANEL_LIMIT = 2**33  # bytes in one aligned array
 
+Row = int | np.integer[Any]
+
 
 class Coded(NamedTuple):
     """A column as its distinct values, in order of first appearance, and each row's position among them."""
@@ -25,7 +27,7 @@ class Coded(NamedTuple):
     codes: NDArray[np.int32]
     distinct: Any
 
-    def label(self, row: int) -> Any:
+    def label(self, row: Row) -> Any:
         return self.distinct[int(self.codes[row])].as_py()
 
 
@@ -63,7 +65,7 @@ class Frame:
     def of(cls, frame: Any, source: str) -> "Frame":
         return frame if isinstance(frame, Frame) else cls(frame, source)
 
-    def place(self, column: str, row: int) -> str:
+    def place(self, column: str, row: Row) -> str:
         return f"{self.source}, column {column!r}, row {row if self.lines is None else self.lines[row]}"
 
     def column(self, name: str) -> Any:
@@ -143,8 +145,10 @@ class Frame:
                 for row in repeats[:5]
             )
             raise ValueError(
-                f"{self.place(keys[-1], repeats[0])} repeats an earlier row, as do {len(repeats):,} in all: {', '.join(shown)}"
-                f"{', ...' * (len(repeats) > 5)}. If these are local times at a daylight-saving change, convert them to UTC; "
+                f"{self.place(keys[-1], repeats[0])} repeats an earlier row, as do {len(repeats):,} in all: "
+                f"{', '.join(shown)}"
+                f"{', ...' * (len(repeats) > 5)}. If these are local times at a daylight-saving change, convert "
+                "them to UTC; "
                 "otherwise remove the repeats"
             )
         return filled

@@ -67,9 +67,9 @@ def read(path: Path, dialect: Dialect, timed: bool = True) -> Frame:
 
         def separator() -> str:
             return str(
-                connection.sql(f"select Delimiter from sniff_csv{call}", params=[literal, dialect.encoding]).fetchall()[0][
+                connection.sql(f"select Delimiter from sniff_csv{call}", params=[literal, dialect.encoding]).fetchall()[
                     0
-                ]
+                ][0]
             )
 
         timing = [name for name in (TIME, CUTOFF) if name in columns] or list(columns)[: timed and ID not in columns]
@@ -136,7 +136,8 @@ def _under_header(path: Path, cells: pa.Table, dialect: Dialect) -> tuple[dict[s
     )  # an index column may have no name
     header, rows = used[(fullness >= np.percentile(fullness, 75, method="lower")).argmax()], used
     rows = rows[rows > header]
-    names, columns = [], []
+    names: list[str] = []
+    columns = []
     for i, column in enumerate(cells.columns):
         name = (column[int(header)].as_py() or "").strip()
         if name or (filled[i, rows].any() and not names):
@@ -144,7 +145,8 @@ def _under_header(path: Path, cells: pa.Table, dialect: Dialect) -> tuple[dict[s
             columns.append(column[header + 1 :] if len(rows) == len(column) - header - 1 else column.take(rows))
         elif filled[i, rows].any():
             raise ValueError(
-                f"{path}, column {i + 1}, row {rows[filled[i, rows].argmax()] + 1} has a value, but the column has no name"
+                f"{path}, column {i + 1}, row {rows[filled[i, rows].argmax()] + 1} has a value, but the column "
+                "has no name"
             )
     if not len(rows):
         raise ValueError(f"{path} has no rows under its header")

@@ -1,7 +1,6 @@
 """Online reconciliation of a long frame, whole or by group."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import narwhals as nw
@@ -88,5 +87,8 @@ def _on_partitions(
         raise ValueError("a Dask frame is reconciled one group at a time: name the column of groups with by=")
     chosen = [model for model in Frame(frame._meta_nonempty, "frame").models(models) if model != by]
     empty = frame._meta.assign(**dict.fromkeys(_added(chosen, levels), np.zeros(0)))
-    whole = partial(reconcile_online, S_df=hierarchy, level=levels, models=chosen, horizon=horizon, by=by, **settings)
-    return frame.shuffle(on=by).map_partitions(lambda part: whole(part) if len(part) else empty, meta=empty)
+
+    def of_partition(part: Any) -> Any:
+        return reconcile_online(part, hierarchy, None, levels, chosen, horizon, by, **settings) if len(part) else empty
+
+    return frame.shuffle(on=by).map_partitions(of_partition, meta=empty)

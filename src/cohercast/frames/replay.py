@@ -62,7 +62,8 @@ class Replay:
                 raise ValueError("the hierarchy differs from the saved state's; start a new state for it")
             if set(self.models) != set(self._progress.models):
                 raise ValueError(
-                    f"{frame.source} has the models {shorten(self.models)}, but the saved state {shorten(self._progress.models)}"
+                    f"{frame.source} has the models {shorten(self.models)}, but the saved state "
+                    f"{shorten(self._progress.models)}"
                 )
             for name, value in settings.items():
                 if getattr(resumed.settings, name) != value:
@@ -122,7 +123,8 @@ class Replay:
     def result(self, levels: Sequence[float]) -> Any:
         """The frame's fresh rows, with the reconciled columns added."""
         forecast = StudentForecast((*self._results, None), self.reconciler._context)
-        quantiles, columns = interval_quantiles(levels), {}
+        quantiles = interval_quantiles(levels)
+        columns: dict[tuple[int, str], Floats] = {}
         for suffix in ("", *quantiles):
             values = (forecast.quantile(quantiles[suffix]) if suffix else forecast.mean).reshape(-1)
             columns |= {(m, suffix): values[m * self._per_model :].take(self._cells) for m in range(len(self.models))}

@@ -20,7 +20,8 @@ def of_folders(folders: Sequence[Path], stride: int) -> EveryOrigin:
     names = [SOLE_MODEL] if len(folders) == 1 else [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder) for folder in folders]
-    series, forecasts, shape = None, {}, ()
+    series, forecasts = None, {}
+    shape: tuple[int, ...] = ()
     for name, folder in zip(names, folders, strict=True):
         true, predicted = _load(folder / "true.npy"), _load(folder / "pred.npy")
         if predicted.shape != true.shape:

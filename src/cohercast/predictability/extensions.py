@@ -128,7 +128,7 @@ def score_nonlinear(
         "actual": np.asarray(jobs.as_series("actual", actual)),
     }
     axis = jobs.time_axis(axis, named["history"].ndim)
-    jobs.require_alike(("history", "actual"), *named.values(), axis=axis)
+    jobs.require_alike(("history", "actual"), named["history"], named["actual"], axis)
     past, future = (jobs.time_last(values, axis)[None] for values in named.values())
     values = min(past.shape[-1], future.shape[-1])
     grid = _checked(make_grid(values, segment, overlap, window, None, difference))

@@ -46,7 +46,7 @@ class Grid:
     @cached_property
     def taper(self) -> Floats:
         if self.window == "hann":
-            return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(self.segment) / self.segment)
+            return np.asarray(0.5 - 0.5 * np.cos(2 * np.pi * np.arange(self.segment) / self.segment))
         if isinstance(self.window, bytes):
             values = np.frombuffer(self.window)
         else:
@@ -55,7 +55,7 @@ class Grid:
             values = np.ascontiguousarray(get_window(self.window, self.segment), float)
         if len(values) != self.segment or not np.isfinite(values).all() or not values.any():
             raise ValueError(f"window must hold {self.segment} finite values, one for each of a segment, not all zero")
-        return values / np.abs(values).max()
+        return np.asarray(values / np.abs(values).max())
 
     @cached_property
     def overlaps(self) -> Floats:
@@ -117,7 +117,8 @@ def make_grid(
         longest = next((s for s in range(int(length / (3 - 2 * overlap)) + 2, 1, -1) if _span(s, overlap) <= length), 0)
         remedy = f"a segment from 2 to {longest}, or " if longest else ""
         raise ValueError(
-            f"windows of {values} values give fewer than {FEWEST_SEGMENTS} segments of {max(segment, 2)}, and coherence "
+            f"windows of {values} values give fewer than {FEWEST_SEGMENTS} segments of {max(segment, 2)}, and "
+            "coherence "
             f"from so few means nothing; use {remedy}windows of at least "
             f"{(_span(segment, overlap) if segment >= 2 else 6) + bool(difference)} values"
         )

@@ -66,7 +66,8 @@ def require_alike(names: tuple[str, str], first: Any, second: Any, axis: int) ->
     shapes = [(*values.shape[:axis], *values.shape[axis + 1 :]) for values in (first, second)]
     if first.ndim != second.ndim or shapes[0] != shapes[1]:
         raise ValueError(
-            f"{names[0]} has shape {first.shape} and {names[1]} {second.shape}; they may differ only along time, axis {axis}"
+            f"{names[0]} has shape {first.shape} and {names[1]} {second.shape}; they may differ only along "
+            f"time, axis {axis}"
         )
 
 

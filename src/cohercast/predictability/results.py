@@ -40,7 +40,7 @@ class ModelScores:
     mse, nmse : array
         Mean squared error over the whole horizon, and that over the future's variance.
     lur : array
-        `used_share` over the instance's `coherent_share`. Above 1, the model found more than the history shows linearly.
+        `used_share` over the instance's `coherent_share`. Above 1, the model found more than that.
     used_share : array
         The share of the future's power that is coherent with the forecast.
     removed_share : array
@@ -209,7 +209,7 @@ class CrossSpectra:
     def to_frame(self, backend: str = "pandas") -> Any:
         """One row an instance and frequency."""
         index = np.indices(self.sxx.shape)
-        columns = {f"axis_{i}": at for i, at in enumerate(index) if i != self.axis}
+        columns: dict[str, Any] = {f"axis_{i}": at for i, at in enumerate(index) if i != self.axis}
         columns |= {"frequency": self.frequencies[index[self.axis]], "sxx": self.sxx, "syy": self.syy}
         columns |= {"sxy_real": self.sxy.real, "sxy_imag": self.sxy.imag, "coherence": self.coherence}
         return frame_of(columns, backend)

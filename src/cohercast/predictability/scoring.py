@@ -139,7 +139,8 @@ def scan(
     values = np.moveaxis(values, axis, 0)
     if len(values) < 2 * horizon:
         raise ValueError(
-            f"series has {len(values)} values along axis {axis}, but a history and a future of {horizon} need {2 * horizon}"
+            f"series has {len(values)} values along axis {axis}, but a history and a future of {horizon} need "
+            f"{2 * horizon}"
         )
     origins = (len(values) - 2 * horizon) // stride + 1
     jobs.require_shape(forecasts, (origins, horizon, *values.shape[1:]), "(origins, horizon, other axes)")

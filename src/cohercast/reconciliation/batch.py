@@ -189,7 +189,7 @@ class BatchForecast(Forecast):
         mean = self._leaves_of(self.mean)
         draws = np.empty((count * mean.size // mean.shape[-1], mean.shape[-1]))
         if len(factor) > factor.shape[1]:  # the same products from fewer rows
-            factor = np.linalg.qr(factor, mode="r")
+            factor = np.asarray(np.linalg.qr(factor, mode="r"))
         step = max(64, _BLOCK_VALUES // len(diagonal))
         for first in range(0, len(draws), step):
             size = min(step, len(draws) - first)

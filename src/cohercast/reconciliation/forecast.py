@@ -61,7 +61,7 @@ class Forecast(ABC):
         """Each node's quantile, shaped like `mean`; a list of q adds a first axis. Quantiles do not add up."""
         levels = as_floats("q", q)
         if not ((levels > 0) & (levels < 1)).all():
-            raise ValueError(f"q must lie strictly between 0 and 1, not {q}")
+            raise ValueError(f"q must lie strictly between 0 and 1, not {levels}")
         if levels.ndim:
             return np.array([self.quantile(level) for level in levels])
         values = self._quantile(float(levels))
@@ -128,7 +128,7 @@ class StudentForecast(Forecast):
 
     @property
     def degrees_of_freedom(self) -> Floats:
-        return np.divide(1, self._tail, out=np.full(self._tail.shape, np.inf), where=self._tail != 0)
+        return np.asarray(np.divide(1, self._tail, out=np.full(self._tail.shape, np.inf), where=self._tail != 0))
 
     def covariance(self) -> Floats:
         nodes = self.mean.shape[-1]

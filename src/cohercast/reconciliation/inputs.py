@@ -61,7 +61,8 @@ def prepare(
         if row_variance is not None and (bad := ~((row_variance > 0) & (row_variance <= LARGEST_VALUE))).any():
             where = first_index(bad)
             raise ValueError(
-                f"row_variance must be positive and finite, but is {row_variance[where]} at tick {where[0] if many else clock}"
+                f"row_variance must be positive and finite, but is {row_variance[where]} at tick "
+                f"{where[0] if many else clock}"
             )
     return base, observed, regressors, row_variance
 

@@ -25,11 +25,11 @@ def packed_start(row: int) -> int:
 
 
 class Field(NamedTuple):
-    """Rows of `width` doubles, of which `count` are not padding."""
+    """Rows of `width` doubles, of which `used` are not padding."""
 
     rows: tuple[int, ...]
     width: int
-    count: int
+    used: int
     columns: Callable[[], Integers]  # the positions of those, formed only when needed
 
 
@@ -44,7 +44,7 @@ def two_parts(first: int, second: int, *rows: int) -> Field:
 
 def square_of(nodes: Field) -> Field:
     return Field(
-        (), nodes.width**2, nodes.count**2, lambda: np.add.outer(nodes.columns() * nodes.width, nodes.columns()).ravel()
+        (), nodes.width**2, nodes.used**2, lambda: np.add.outer(nodes.columns() * nodes.width, nodes.columns()).ravel()
     )
 
 
@@ -67,7 +67,7 @@ class Record:
             self.size += 0 if field is None else prod(field.rows) * field.width
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return (*self.fields[name].rows, self.fields[name].count)
+        return (*self.fields[name].rows, self.fields[name].used)
 
     def read(self, memory: Floats, name: str) -> Floats:
         """A copy of one field without its padding, from records along the last axis."""

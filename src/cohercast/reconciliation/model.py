@@ -36,7 +36,7 @@ class Model:
 
     def __init__(self, hierarchy: Hierarchy, settings: Settings, horizon_index: int, regressors: int) -> None:
         self.hierarchy, self.settings = hierarchy, settings
-        k, m = hierarchy.aggregation_matrix.shape
+        k, m = map(int, hierarchy.aggregation_matrix.shape)
         self.k, self.m, self.p = k, m, k + regressors
         self.delay = settings.horizons[horizon_index] * hierarchy.period
         self.dense = settings.window is None

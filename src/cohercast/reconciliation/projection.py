@@ -11,7 +11,7 @@ import scipy.sparse
 from cohercast._checks import Floats, Integers, refuse_dense
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.covariance import Covariance
-from cohercast.reconciliation.systems import DenseSystem, pivoted_cholesky, factorise, weighted_gram
+from cohercast.reconciliation.systems import DenseSystem, factorise, pivoted_cholesky, weighted_gram
 
 _MOST_PIVOTS = 500
 _PATIENCE = 10  # rounds without fewer violations before exchanging one leaf at a time

@@ -20,10 +20,11 @@ class Split:
     def __init__(self, hierarchy: Hierarchy, level: Name | None, rule: str, history: ArrayLike | None) -> None:
         self._hierarchy = hierarchy
         summing = hierarchy.summing_matrix
-        self._sizes, firsts = np.diff(summing.indptr), summing.indptr[:-1]
+        self._sizes: Integers = np.diff(summing.indptr)
+        firsts = summing.indptr[:-1]
         if not self._sizes.all() or (summing.data != np.repeat(summing.data[firsts], self._sizes)).any():
             raise ValueError("top_down and middle_out need every aggregate to be a plain sum or mean of its leaves")
-        self._to_sum = 1 / summing.data[firsts]
+        self._to_sum: Floats = 1 / summing.data[firsts]
         self._leaves = hierarchy._positions[hierarchy.aggregation_matrix.shape[0] :]
         self._anchors = self._find_anchors(level)
         owners = summing[self._anchors].tocsc()
@@ -55,7 +56,7 @@ class Split:
     def leaf_errors(self, errors: Floats) -> Floats:
         """Each leaf's own error, plus a share of what makes them add up to the anchor's."""
         own = errors[:, self._leaves]
-        rest = (errors * self._to_sum)[:, self._anchor_of] - self._among_siblings(own)
+        rest: Floats = (errors * self._to_sum)[:, self._anchor_of] - self._among_siblings(own)
         return own + rest * (1 / self._sizes[self._anchor_of] if self._shares is None else self._shares)
 
     def _among_siblings(self, leaves: Floats) -> Floats:

@@ -156,7 +156,8 @@ def _checked_horizon(hierarchy: Hierarchy, horizon: Any) -> int | tuple[int, ...
         horizon = whole_number("horizon", horizon)
     if hierarchy.period > 1 and horizon != 1:
         raise ValueError(
-            f"leave horizon alone for a temporal hierarchy: its forecasts already cover the next {hierarchy.period} ticks"
+            "leave horizon alone for a temporal hierarchy: its forecasts already cover the next "
+            f"{hierarchy.period} ticks"
         )
     return horizon  # type: ignore[no-any-return]
 

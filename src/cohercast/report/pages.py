@@ -24,14 +24,16 @@ def reconciliation_page(
 
     `weights` gives a model's (ticks, thetas). The first tenth of the ticks counts as warm-up.
     """
-    findings, sections = [], []
+    findings: list[str] = []
+    sections = []
     for name, (forecast, base, outcome) in models.items():
         skip = len(forecast.mean) // 10
         levels = accuracy.evaluate(forecast, base, outcome, skip, delay=delay)
         findings += _gains(name, levels)
         line = (slice(-120, None), 0) if forecast.mean.ndim > 2 else slice(-120, None)
         parts: list[Part] = [
-            f"After a warm-up of {skip:,} of the {len(forecast.mean):,} sets of forecasts. RRMSE is the percent fall in RMSE; "
+            f"After a warm-up of {skip:,} of the {len(forecast.mean):,} sets of forecasts. RRMSE is the percent "
+            "fall in RMSE; "
             "coverage is of 90% intervals; a lower CRPS is better.",
             levels,
             plots.fan(forecast, None, outcome, base, line),
@@ -52,7 +54,8 @@ def _gains(name: str, levels: Table) -> Iterator[str]:
         return
     mean, best, worst = np.nanmean(gain), np.nanargmax(gain), np.nanargmin(gain)
     yield (
-        f"{name}: reconciling {'lowered' if mean >= 0 else 'raised'} RMSE by {abs(mean):.1f}% on average over the levels. "
+        f"{name}: reconciling {'lowered' if mean >= 0 else 'raised'} RMSE by {abs(mean):.1f}% on average over "
+        "the levels. "
         f"It did best on {names[best]} ({-gain[best]:+.1f}%) and worst on {names[worst]} ({-gain[worst]:+.1f}%)."
     )
     covered = levels["coverage_after"][~np.isnan(levels["coverage_after"])]
@@ -64,7 +67,8 @@ def _gains(name: str, levels: Table) -> Iterator[str]:
 def scoring_page(summary: Summary, instances: Table | None = None) -> str:
     """HTML for a summary. `instances` adds pictures: a table of origin, channel, scp, mse_bound and ``model-mse``."""
     hardness: list[Part] = [
-        "SCP is the share of the future's variance that a linear predictor could explain. The adjusted share is zero for "
+        "SCP is the share of the future's variance that a linear predictor could explain. The adjusted share "
+        "is zero for "
         "white noise; the differenced share also for series that only wander. Limits are 95% intervals.",
         summary.overall(),
     ]

@@ -105,7 +105,7 @@ def fan(
         ),
         {},
     )
-    x = x if len(np.unique(x)) == len(x) else np.arange(1, len(x) + 1)
+    x = x if len(np.unique(x)) == len(x) else np.arange(1.0, len(x) + 1)
     for level, shade in ((0.95, "#d6e6f4"), (0.8, "#a9cbe6"), (0.5, "#74add6")):
         if not np.isnan(forecast.variance).all():
             handles[f"{level:.0%} interval"] = axes.fill_between(

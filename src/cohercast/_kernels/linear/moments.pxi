@@ -51,7 +51,8 @@ def shrinkage_intensity(values, power, weights):
     cdef int rows = cnp.PyArray_DIM(residuals, 0), nodes = cnp.PyArray_DIM(residuals, 1), size = min(rows, nodes)
     cdef int count, step = nodes if nodes <= rows else min(nodes, max(rows, BLOCK_VALUES // rows))
     cdef int stride = (step + LANES - 1) // LANES * LANES
-    cdef cnp.ndarray memory = np.empty((<Py_ssize_t>rows + 1) * stride), sums = np.zeros(size * <Py_ssize_t>size + 2 * rows)
+    cdef cnp.ndarray memory = np.empty((<Py_ssize_t>rows + 1) * stride)
+    cdef cnp.ndarray sums = np.zeros(size * <Py_ssize_t>size + 2 * rows)
     cdef const double* source = doubles(residuals)
     cdef const double* squared_length = doubles(lengths)
     cdef const double* weight = NULL if weights is None else doubles(row_weights)

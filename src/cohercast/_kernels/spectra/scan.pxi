@@ -72,7 +72,9 @@ cdef void finish_steps(
     for k in range(0, job.bins, 8):
         for i in range(count):
             step = &steps[i]
-            sum_products(job, &step.history, &step.future.spectra, job.segments, step.sums, k, min(k + 8, job.bins), False)
+            sum_products(
+                job, &step.history, &step.future.spectra, job.segments, step.sums, k, min(k + 8, job.bins), False
+            )
     for i in range(count):  # in order: models reuse the first step's sums
         step = &steps[i]
         group.first = first + i * job.advance

@@ -1,0 +1,420 @@
+"""Everything that is timed. A row yields its contenders, cohercast first; peers that are not installed are left out."""
+
+import atexit
+import contextlib
+import ctypes
+import importlib.util
+import io
+import os
+import shutil
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import cohercast as cc
+from benches import baselines, synthetic
+from benches.synthetic import DAY
+
+FIXED = {"forgetting": 0.995, "prior": cc.Prior(precision=1.0)}
+SHAPES = {
+    "7 x 24": lambda: DAY,
+    "36 x 24": lambda: cc.Hierarchy.temporal([24, 12, 8, 6, 4, 3, 2, 1]),
+    "221 x 304": lambda: synthetic.random_hierarchy(221, 304, density=0.02),
+    "3 x 5": lambda: synthetic.TREE,
+    "50 x 61": lambda: synthetic.random_hierarchy(50, 61, density=0.1),
+}
+ALL_CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+ROWS = {}
+
+
+class Contender(NamedTuple):
+    """`units` of work are done by one `call`. A `target` is the least ratio of this one's time to cohercast's."""
+
+    name: str
+    call: object
+    units: int
+    target: float | None = None
+
+
+def row(name, unit, variants=((),)):
+    """Register a generator of contenders, once for each tuple of arguments."""
+
+    def register(contenders):
+        for arguments in variants:
+            ROWS[name.format(*arguments)] = (unit, partial(contenders, *arguments))
+
+    return register
+
+
+def installed(module):
+    return importlib.util.find_spec(module) is not None
+
+
+def noise(*shape, dtype="float64"):
+    return np.random.default_rng(0).standard_normal(shape, dtype)
+
+
+def on_all_cores(call):
+    def widened():
+        if not ALL_CORES:
+            return call()
+        before = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, ALL_CORES)
+        try:
+            return call()
+        finally:
+            os.sched_setaffinity(0, before)
+
+    return widened
+
+
+def recursion(function, h, ticks):
+    base, _, outcome = synthetic.stream(h, ticks)
+    leaves = np.roll(outcome[:, -len(h.leaves) :], h.period, axis=0)
+    return partial(function, h.aggregation_matrix.toarray(), base, leaves, h.period, 0.995, 1.0)
+
+
+def published(target):
+    return Contender("published NumPy", recursion(baselines.published_recursion, DAY, 2000), 2000, target)
+
+
+def lean_numba(h, ticks, target):
+    import numba
+
+    return Contender("lean numba", recursion(numba.njit(baselines.lean_recursion), h, ticks), ticks, target)
+
+
+def replay(h, ticks, **settings):
+    base, observed, _ = synthetic.stream(h, ticks)
+    return partial(cc.OnlineReconciler(h, **settings).run, base, observed)
+
+
+@row("run, fixed, {}", "tick", [(shape,) for shape in SHAPES])
+def _(shape):
+    h, large = SHAPES[shape](), shape == "221 x 304"
+    ticks = 200 if large else 4000
+    yield Contender("cohercast", replay(h, ticks, **FIXED), ticks)
+    if shape == "7 x 24":
+        yield published(100)
+    yield lean_numba(h, ticks, {"7 x 24": 8, "36 x 24": 8, "221 x 304": 2.5}.get(shape))
+    if large:
+        from scipy.linalg.lapack import dpotrf
+
+        yield Contender("lean NumPy", recursion(baselines.lean_recursion, h, ticks), ticks, 2.5)
+        yield Contender(
+            "floor: potrf", partial(dpotrf, np.asfortranarray(np.cov(noise(221, 999))), lower=True, clean=False), 1
+        )
+
+
+@row("run, default, {}", "tick", [("7 x 24",), ("36 x 24",), ("221 x 304",)])
+def _(shape):
+    h, ticks = SHAPES[shape](), 100 if shape == "221 x 304" else 4000
+    yield Contender("cohercast", replay(h, ticks), ticks)
+    yield lean_numba(h, ticks, 2 if shape == "7 x 24" else None)
+    yield Contender("fixed settings", replay(h, ticks, **FIXED), ticks, 1 / 6 if shape == "7 x 24" else None)
+
+
+@row("step from Python, fixed, 7 x 24", "tick")
+def _():
+    ticks, step = list(zip(*synthetic.stream(DAY, 2000)[:2], strict=True)), cc.OnlineReconciler(DAY, **FIXED).step
+
+    def loop():
+        for base, observed in ticks:
+            step(base, observed)
+
+    yield Contender("cohercast", loop, 2000)
+    yield published(20)
+
+
+def c_function(module, name, *arguments):
+    from numba.extending import get_cython_function_address
+
+    return ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(get_cython_function_address(f"cohercast.embed.{module}", name))
+
+
+@row("step through the .pxd, fixed, 7 x 24", "tick")
+def _():
+    import numba
+
+    from cohercast.embed.reconciler import address
+
+    step, r = c_function("reconciler", "step", *[ctypes.c_void_p] * 6), cc.OnlineReconciler(DAY, **FIXED)
+
+    @numba.njit
+    def loop(state, base, observed, out):
+        for t in range(len(base)):
+            step(
+                state,
+                base.ctypes.data + 248 * t,
+                observed.ctypes.data + 8 * t,
+                out.ctypes.data,
+                out.ctypes.data + 256,
+                0,
+            )
+
+    base, observed, _ = synthetic.stream(DAY, 4000)
+    yield Contender("cohercast", lambda: loop(address(r), base, observed, np.empty(64)), 4000)
+    yield published(100)
+
+
+def fleet(method, members, ticks=64, workers=1):
+    r, base, observed = (
+        cc.OnlineReconciler(DAY, batch=members, workers=workers, **FIXED),
+        noise(ticks, members, 31),
+        noise(ticks, members),
+    )
+    if method == "run":
+        return partial(r.run, base, observed, out=r.run(base, observed))
+    out = r.step(base[0], observed[0])
+    return lambda: [r.step(base[t], observed[t], out=out) for t in range(ticks)]
+
+
+@row("fleet of 1,024, {}, fixed, 7 x 24", "member-tick", [("run",), ("step",)])
+def _(method):
+    yield Contender("cohercast", fleet(method, 1024), 64 * 1024)
+    yield published(200)
+    yield Contender("two workers", on_all_cores(fleet(method, 1024, workers=2)), 64 * 1024)
+    # Each tick reads 32 doubles, writes 93, and turns over one slot of the queue; `step` also all of the state.
+    model = cc.OnlineReconciler(DAY, **FIXED)._state.models[0]
+    streamed, state = np.zeros((64, 1024 * (125 + model.slot.size))), np.zeros(1024 * model.state.size)
+
+    def touch():
+        for values in streamed:
+            np.negative(values, out=values)
+            if method == "step":
+                np.negative(state, out=state)
+
+    yield Contender("floor: memory", touch, 64 * 1024)
+
+
+def fftw_alone(length, instances, series):
+    import pyfftw
+
+    segment = baselines.default_segment(length)
+    count = ((length - segment) // (segment // 2) + 1) * series * instances / 2
+    arrays = [pyfftw.zeros_aligned((max(8, 4096 // segment), segment), complex) for _ in range(2)]
+    plan = pyfftw.FFTW(*arrays, flags=["FFTW_MEASURE"])
+    pyfftw.forget_wisdom()  # or the library's own plans would follow it
+    return lambda: [plan.execute() for _ in range(round(count / len(arrays[0])))]
+
+
+def jax_score(x, y, f):
+    import jax
+    import jax.numpy as jnp
+
+    jax.config.update("jax_enable_x64", True)
+    segment = baselines.default_segment(x.shape[1])
+    index = np.arange(0, x.shape[1] - segment + 1, segment // 2)[:, None] + np.arange(segment)
+    taper = baselines.hann(segment).astype(x.dtype)
+    jitted = jax.jit(partial(baselines.score_batch, spectra=lambda v: jnp.fft.rfft(v[:, index] * taper), xp=jnp))
+    arrays = [None if values is None else jnp.asarray(values) for values in (x, y, f)]
+    return lambda: jax.block_until_ready(jitted(*arrays))
+
+
+def torch_score(x, y, f):
+    import torch
+
+    torch.set_num_threads(1)
+    segment, size = baselines.default_segment(x.shape[1]), max(1, 2**16 // x.shape[1])
+    taper = torch.from_numpy(baselines.hann(segment).astype(x.dtype))
+    parts = [
+        [None if v is None else torch.from_numpy(v[i : i + size]) for v in (x, y, f)] for i in range(0, len(x), size)
+    ]
+    return lambda: [
+        baselines.score_batch(*part, lambda v: torch.fft.rfft(v.unfold(1, segment, segment // 2) * taper), torch)
+        for part in parts
+    ]
+
+
+LENGTHS = (24, 96, 192, 336, 720)
+SCORINGS = [(n, dtype, f) for n in LENGTHS for dtype in ("float64", "float32") for f in ("", ", forecast")]
+
+
+@row("score, N = {}, {}{}", "instance", [*SCORINGS, *((n, "float64", "") for n in (101, 719, 2048, 65_536))])
+def _(length, dtype, with_forecast):
+    x, y, f = noise(3, max(8, 10**6 // length), length, dtype=dtype)
+    f, listed = f if with_forecast else None, length in LENGTHS
+    yield Contender("cohercast", partial(cc.score, x, y, f), len(x))
+    target = (8 if length == 96 else 4) if listed and dtype == "float64" else None
+    yield Contender("chunked NumPy", partial(baselines.chunked_score, x, y, f), len(x), target)
+    for peer, build in (("jax", jax_score), ("torch", torch_score)):
+        if installed(peer):
+            yield Contender(peer, build(x, y, f), len(x), 2 if listed else None)
+    if dtype == "float64" and not with_forecast:
+        yield Contender("floor: FFTW", fftw_alone(length, len(x), 2), len(x))
+
+
+@row("score, N = 96, 3 channels last, float32", "instance")
+def _():
+    x, y = noise(2, 4000, 96, 3, dtype="float32")
+    yield Contender("cohercast", partial(cc.score, x, y, axis=1), 12_000)
+    yield Contender(
+        "chunked NumPy", lambda: baselines.chunked_score(*(v.swapaxes(1, 2).reshape(-1, 96) for v in (x, y))), 12_000
+    )
+
+
+@row("score, N = 96, 100,000 instances", "instance")
+def _():
+    x, y = noise(2, 100_000, 96)
+    yield Contender("cohercast", partial(cc.score, x, y), len(x))
+    yield Contender("two workers", on_all_cores(partial(cc.score, x, y, workers=2)), len(x))
+
+
+@row("score, N = 96, one instance", "instance")
+def _():
+    x, y = noise(2, 1, 96)
+    yield Contender("cohercast", partial(cc.score, x, y), 1)
+    yield Contender("chunked NumPy", partial(baselines.chunked_score, x, y), 1)
+
+
+@row("score through the .pxd, N = 96, {} at a time", "instance", [(1,), (64,)])
+def _(count):
+    import numba
+
+    from cohercast.embed.scorer import Plan, address
+
+    score, plan = c_function("scorer", "score", *[ctypes.c_void_p] * 4, ctypes.c_ssize_t, ctypes.c_void_p), Plan(96)
+
+    @numba.njit
+    def loop(state, x, y, out):
+        for first in range(0, len(x), count):
+            score(state, x.ctypes.data + 768 * first, y.ctypes.data + 768 * first, 0, count, out.ctypes.data)
+
+    x, y = noise(2, 2048, 96)
+    yield Contender("cohercast", lambda: loop(address(plan), x, y, np.empty(10 * count)), 2048)
+    yield Contender("chunked NumPy", partial(baselines.chunked_score, x, y), 2048)
+
+
+@row("scan, horizon {}, {} channels", "origin", [(96, 7), (720, 7), (101, 3)])
+def _(horizon, channels):
+    series = noise(17_420, channels)
+    windows = np.lib.stride_tricks.sliding_window_view(series[:, 0].copy(), 2 * horizon)[:3000]
+    yield Contender("cohercast", partial(cc.scan, series, horizon), (len(series) - 2 * horizon + 1) * channels)
+    yield Contender(
+        "chunked NumPy", partial(baselines.chunked_score, *np.hsplit(windows, 2)), 3000, 30 if channels == 7 else None
+    )
+
+
+@row("welch, N = {}, {} instances", "instance", [(96, 1), (96, 10_000), (720, 1), (720, 2000)])
+def _(length, instances):
+    from scipy.signal import coherence
+
+    x, y = noise(2, instances, length)
+    yield Contender("cohercast", partial(cc.welch, x, y), instances)
+    yield Contender(
+        "scipy coherence",
+        partial(coherence, x, y, nperseg=baselines.default_segment(length), detrend=False),
+        instances,
+        10,
+    )
+
+
+@row("{}, N = 96, 7 channels", "instance", [("score_multivariate",), ("score_nonlinear",), ("Summary.update",)])
+def _(function):
+    x, y = noise(2, 2000, 96, 7)
+    calls = {
+        "score_multivariate": partial(cc.score_multivariate, x, y, 1, 2),
+        "score_nonlinear": partial(cc.score_nonlinear, x, y, axis=1),
+        "Summary.update": partial(cc.Summary().update, x, y, x, axis=1, bands=3),
+    }
+    yield Contender("cohercast", calls[function], 14_000)
+
+
+BATCHES = {
+    31: lambda: DAY,
+    555: synthetic.grouped,
+    4354: lambda: synthetic.retail(300),
+    42_840: lambda: synthetic.retail(3049),
+}
+
+
+@row("mint_shrink, {:,} nodes", "fit and 28 horizons", [(nodes,) for nodes in BATCHES])
+def _(nodes):
+    h = BATCHES[nodes]()
+    base, observed, outcome = synthetic.stream(h, 393)
+    yield Contender(
+        "cohercast", partial(cc.reconcile, base[365:], h, "mint_shrink", (outcome - base)[:365], center=True), 1
+    )
+    if nodes < 5000:
+        from hierarchicalforecast.methods import MinTrace
+
+        arrays = [h.summing_matrix.toarray(), *(values.T.copy() for values in (base[365:], outcome[:365], base[:365]))]
+        yield Contender(
+            "hierarchicalforecast", lambda: MinTrace("mint_shrink").fit_predict(*arrays), 1, 50 if nodes > 1000 else 2
+        )
+    else:
+        r = cc.OnlineReconciler(h, window=365)
+        for t in range(366):  # fills the window without solving for each row
+            r._engine.window_solvers[0][0].learn(
+                h._constraints @ base[t], (outcome[t] - base[t])[-len(h.leaves) :], 1, 1
+            )
+        r.run(base[:2], observed[:2])
+        yield Contender("one online tick, window=365", partial(r.step, base[2], observed[2]), 1)
+
+
+@row("frames, mint_shrink, 555 nodes", "call")
+def _():
+    from hierarchicalforecast.core import HierarchicalReconciliation
+    from hierarchicalforecast.methods import MinTrace
+
+    h = synthetic.grouped()
+    (matrix, tags), frame = (
+        synthetic.nixtla_hierarchy(h),
+        synthetic.cross_validation(h, 1, 228)[0].drop(columns="cutoff"),
+    )
+    later = frame["ds"] > frame["ds"].unique()[215]
+    ahead, fitted = frame[later].drop(columns="y"), frame[~later]
+    yield Contender("cohercast", partial(cc.frames.reconcile, ahead, matrix, tags, fitted=fitted, center=True), 1)
+    peer = HierarchicalReconciliation([MinTrace("mint_shrink")])
+    yield Contender("hierarchicalforecast", partial(peer.reconcile, ahead, tags, matrix, fitted), 1, 3)
+
+
+@cache
+def on_disk(rows, step):
+    """A folder, removed at exit, with a cross-validation frame of 31 series and 24 horizons, and its hierarchy."""
+    h, folder = cc.Hierarchy.from_matrix(DAY.aggregation_matrix, DAY.nodes), Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    synthetic.cross_validation(h, rows // (31 * 24), 24, step)[0].to_parquet(folder / "cv.parquet")
+    synthetic.nixtla_hierarchy(h)[0].to_csv(folder / "S.csv", index=False)
+    return folder, h
+
+
+@row("frames, online, {:,} rows, cutoffs {} apart", "row", [(10**6, 1), (10**7, 1), (10**6, 24)])
+def _(rows, step):
+    import pandas as pd
+    import polars as pl
+
+    folder, h = on_disk(rows, step)
+    path, keys = folder / "cv.parquet", ["cutoff", "ds", "unique_id"]
+    yield Contender("cohercast", partial(cc.frames.reconcile_online, pl.read_parquet(path), h, level=[80]), rows)
+    yield Contender("from pandas", partial(cc.frames.reconcile_online, pd.read_parquet(path), h, level=[80]), rows)
+    yield Contender("read and sort, Polars", lambda: pl.read_parquet(path).sort(keys), rows, 1 / 5)
+    yield Contender("read and sort, pandas", lambda: pd.read_parquet(path).sort_values(keys), rows, 1 / 5)
+
+
+@row(
+    "command line, {}, {:,} rows of {}",
+    "row",
+    [(c, r, k) for c in ("reconcile", "score") for r, k in ((10**6, "Parquet"), (10**6, "CSV"), (10**4, "CSV"))],
+)
+def _(command, rows, kind):
+    import pandas as pd
+
+    from cohercast.cli import main
+
+    folder, _ = on_disk(rows, 1)
+    source, read = folder / f"cv.{kind.lower()}", pd.read_parquet
+    if kind == "CSV":
+        pd.read_parquet(folder / "cv.parquet").to_csv(source, index=False)
+        read = partial(pd.read_csv, parse_dates=["ds", "cutoff"])
+    more = ["--hierarchy", folder / "S.csv", "-o", folder / f"out.{kind.lower()}"] if command == "reconcile" else []
+
+    def call():
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert main([command, *map(str, [source, *more])]) == 0
+
+    yield Contender("cohercast", call, rows)
+    yield Contender("pandas reading alone", partial(read, source), rows)

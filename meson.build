@@ -44,7 +44,7 @@ endforeach
 by_hand = cc.get_supported_arguments(
   '-fno-tree-loop-vectorize', '-fno-tree-loop-distribute-patterns', '-fno-builtin-memcpy', '-fno-builtin-memset',
   '--param=max-completely-peeled-insns=4000',
-)
+) + ['-DCYTHON_INLINE=inline __attribute__((always_inline))']
 foreach isa, flags : instruction_sets
   extensions += {'_kernels/tick_' + isa: ['_kernels/tick/tick.pyx', flags + by_hand]}
   extensions += {'_kernels/spectra_' + isa: ['_kernels/spectra/spectra.pyx', flags + by_hand]}

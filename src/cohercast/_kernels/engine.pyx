@@ -15,8 +15,8 @@ MODES = {"step": STEP, "observe": OBSERVE, "issue": ISSUE, "predict": PREDICT}
 PRIORS = {"given": GIVEN_PRIOR, "bottom_up": BOTTOM_UP_PRIOR, "variance": VARIANCE_PRIOR}
 
 cdef double CHUNK_NANOSECONDS = 2e7  # between looks at Ctrl-C
-cdef double THREAD_NANOSECONDS = 6e4  # of work that repays starting a thread
-cdef Py_ssize_t PIECES_PER_WORKER = 8
+cdef double THREAD_NANOSECONDS = 4e4  # of work that repays starting a thread
+cdef Py_ssize_t PIECES_PER_WORKER = 16
 
 
 cdef struct Job:
@@ -127,12 +127,13 @@ cdef inline object view(const double* data, Py_ssize_t count):
     return cnp.PyArray_SimpleNewFromData(1, <cnp.npy_intp*>&count, cnp.NPY_DOUBLE, <void*>data)
 
 
-cdef void solve_window(const Plan* plan, Workspace* work, Tick* tick, bint enqueue) noexcept with gil:
-    cdef Engine engine = <Engine>plan.window_context
+cdef void solve_window(const Call* call, Workspace* work, Tick* tick, bint enqueue) noexcept with gil:
+    cdef Engine engine = <Engine>call.owner
+    cdef const Plan* plan = &engine.core.plans[call.horizon]
     cdef const Sizes* size = &plan.size
     cdef Py_ssize_t count = size.candidates
     try:
-        solver = engine.window_solvers[plan - engine.core.plans][tick.member]
+        solver = engine.window_solvers[call.horizon][tick.member]
         if tick.learns:
             solver.learn(
                 view(tick.past_inputs, size.p), view(tick.error + size.k_padded, size.m),
@@ -235,7 +236,7 @@ cdef class Engine:
         plan.overlap_sources = <int*>self.keep(model.overlap_sources)
         plan.overlap_entries = len(model.overlap_sources)
         plan.level, plan.order = <int*>self.keep(model.level), <int*>self.keep(model.order)
-        plan.window_solver, plan.window_context = solve_window, <void*>self
+        plan.window_solver, plan.stored = solve_window, plan
 
     cdef void lock(self) except *:
         if not claim(&self.core.busy):
@@ -313,7 +314,7 @@ cdef class Engine:
                     "forecasts were already issued at this tick: call observe() first, with None if nothing "
                     "arrived, or use predict(), which changes nothing"
                 )
-            call.clock = core.clock
+            call.clock, call.owner = core.clock, <void*>self
             self.run_interruptibly(&call, ticks)
         finally:
             release(&core.busy)

@@ -13,6 +13,7 @@ cdef extern from "lanes.h" nogil:
     vec larger(vec a, vec b)
     vec smaller(vec a, vec b)
     vec root(vec v)
+    vec rough_root(vec v, bint inverse)
     vec even_lanes(vec a, vec b)
     vec odd_lanes(vec a, vec b)
     vec next_lanes(vec a, vec b)

@@ -4,7 +4,7 @@
 cdef enum:
     MOST_AXES = 8
     SEGMENT_BLOCK = 8  # segments whose spectra are held at once
-    STEPS_TOGETHER = 4  # of a scan
+    STEPS_TOGETHER = 7  # of a scan
 
 cdef enum Kind:
     SCORE, SCAN, WELCH, MULTIPLE

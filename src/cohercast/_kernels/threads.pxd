@@ -3,7 +3,6 @@
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_t:
         pass
-    int pthread_create(pthread_t* thread, const void* attributes, void* (*start)(void*) noexcept nogil, void* argument)
     int pthread_join(pthread_t thread, void** result)
 
 cdef extern from * nogil:
@@ -11,7 +10,25 @@ cdef extern from * nogil:
     #define claim(flag) (!__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE))
     #define release(flag) __atomic_store_n(flag, 0, __ATOMIC_RELEASE)
     #define take_ticket(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
+
+    /* Linux often queues a new thread behind its busy parent. Keeping it off that processor starts it at once. */
+    static inline int start_thread(pthread_t *thread, void *(*work)(void *), void *argument, int parent_works) {
+        pthread_attr_t attributes;
+        pthread_attr_init(&attributes);
+    #if defined(__GLIBC__)
+        cpu_set_t allowed;
+        int own = sched_getcpu();
+        if (parent_works && own >= 0 && !sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) > 1) {
+            CPU_CLR(own, &allowed);
+            pthread_attr_setaffinity_np(&attributes, sizeof allowed, &allowed);
+        }
+    #endif
+        int failed = pthread_create(thread, &attributes, work, argument);
+        pthread_attr_destroy(&attributes);
+        return !failed;
+    }
     """
+    bint start_thread(pthread_t* thread, void* (*work)(void*) noexcept nogil, void* argument, bint parent_works)
     bint claim(int* flag)
     void release(int* flag)
     Py_ssize_t take_ticket(Py_ssize_t* counter)
@@ -44,7 +61,7 @@ cdef inline void share_out(
     cdef pthread_t[MOST_THREADS] threads
     cdef Py_ssize_t i, _, started = 0
     for _ in range(min(workers, pieces, <Py_ssize_t>MOST_THREADS) - caller_works):
-        started += pthread_create(&threads[started], NULL, take_pieces, &crew) == 0
+        started += start_thread(&threads[started], take_pieces, &crew, caller_works)
     if caller_works or started == 0:
         take_pieces(&crew)
     for i in range(started):

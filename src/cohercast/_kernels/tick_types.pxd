@@ -106,7 +106,26 @@ cdef struct Workspace:  # one thread's scratch
     double* correction
 
 
+cdef struct Stream:  # a caller's array, with strides in doubles
+    double* data
+    Py_ssize_t per_tick, per_member
+
+
+cdef struct Call:
+    Mode mode
+    void* owner  # the engine, for the window solver
+    double* states
+    double* queues
+    long long clock  # ticks observed before the streams' first
+    Py_ssize_t first_tick, last_tick, first_member, last_member
+    Py_ssize_t horizon, horizons
+    Stream base, observed, regressors, row_variance, mean, variance, tail
+    unsigned char* skipped  # ticks x members
+    Py_ssize_t members
+
+
 cdef struct Plan:  # one horizon's constants
+    const Plan* stored  # this plan's own address; see advance_small
     Sizes size
     StateOffsets at
     SlotOffsets slot_at
@@ -124,25 +143,7 @@ cdef struct Plan:  # one horizon's constants
     const int* level  # of each node
     const int* order  # the caller's position of each node, or NULL
     # With a window, K, L and H do not exist: this learns the row and fills the solutions and products.
-    void (*window_solver)(const Plan* plan, Workspace* work, Tick* tick, bint enqueue) noexcept nogil
-    void* window_context
-
-
-cdef struct Stream:  # a caller's array, with strides in doubles
-    double* data
-    Py_ssize_t per_tick, per_member
-
-
-cdef struct Call:
-    Mode mode
-    double* states
-    double* queues
-    long long clock  # ticks observed before the streams' first
-    Py_ssize_t first_tick, last_tick, first_member, last_member
-    Py_ssize_t horizon, horizons
-    Stream base, observed, regressors, row_variance, mean, variance, tail
-    unsigned char* skipped  # ticks x members
-    Py_ssize_t members
+    void (*window_solver)(const Call* call, Workspace* work, Tick* tick, bint enqueue) noexcept nogil
 
 
 cdef struct TickKernel:

@@ -16,7 +16,7 @@ AXES = MOST_AXES
 
 cdef double CHUNK_VALUES = 2e7  # values transformed between looks at Ctrl-C
 cdef double THREAD_VALUES = 2e5  # that repay starting a thread
-cdef Py_ssize_t PORTIONS_PER_WORKER = 16
+cdef Py_ssize_t PORTIONS_PER_WORKER = 64
 cdef Py_ssize_t CHAIN_STEPS = 128
 
 

@@ -161,7 +161,7 @@ class Hierarchy:
         rows = values.reshape(-1, m)
         nodes = np.empty((len(rows), k + m))
         # In a dense product, one NaN would reach every aggregate.
-        matrix = self._fastest_matrix if np.isfinite(rows).all() else self.aggregation_matrix
+        matrix = self._fastest_matrix if np.vdot(rows, rows) < np.inf else self.aggregation_matrix
         nodes[:, :k], nodes[:, k:] = (matrix @ rows.T).T, rows
         return (nodes if self._order is None else nodes[:, np.argsort(self._order)]).reshape(*values.shape[:-1], k + m)
 

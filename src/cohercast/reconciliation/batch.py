@@ -100,7 +100,7 @@ class BatchReconciler:
             for row in np.flatnonzero((values[:, self._leaves] < 0).any(axis=1)):
                 values[row] = self._projection.nonnegative(base[row], values[row])
         if not len(self._fixed):
-            return self.hierarchy.aggregate(values[:, self._leaves])
+            return self.hierarchy.aggregate(values.take(self._leaves, axis=1))
         held = base[:, self._fixed]
         values[:, self._fixed] = held
         leaves = values[:, self._leaves]

@@ -24,9 +24,9 @@ class Covariance(NamedTuple):
 
 def positive(variances: Floats) -> Floats:
     """Variances without zeros, so that every constraint can still be met."""
-    above = variances > 0
-    if above.all():
+    if np.count_nonzero(variances) == len(variances):
         return variances
+    above = variances > 0
     return np.where(above, variances, _EXACT_NODE * variances[above].min() if above.any() else 1.0)
 
 

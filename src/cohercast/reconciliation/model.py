@@ -240,7 +240,7 @@ def _pad_columns(matrix: Floats) -> Floats:
 def _operator(matrix: csr_array) -> Operator:
     outputs, inputs = matrix.shape
     vector_products = inputs * padded(outputs) // PAD
-    dense = _pad_columns(matrix.T.toarray()) if vector_products <= matrix.nnz + 4 * outputs else None
+    dense = _pad_columns(_pad_columns(matrix.toarray()).T) if vector_products <= matrix.nnz + 4 * outputs else None
     return Operator(
         matrix.shape,
         matrix.indptr.astype(np.intc, copy=False),

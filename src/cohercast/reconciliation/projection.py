@@ -37,7 +37,7 @@ class Projection:
                 self._constraints = scipy.sparse.vstack([scipy.sparse.csr_array(self._coherence), rows], format="csr")
             self._low_rank = np.vstack([self._loadings, factor[:, pinned].T * weight**0.5])
         base = weighted_gram(self._constraints, diagonal)
-        self._system = factorise(base, self._low_rank) if diagonal.any() else DenseSystem(base, self._low_rank)
+        self._system = factorise(base, self._low_rank) if np.count_nonzero(diagonal) else DenseSystem(base, self._low_rank)
 
     def apply(self, rows: Floats, targets: Floats | None = None) -> tuple[Floats, Floats]:
         """The projected (rows, nodes), and the pinned nodes' multipliers. By default those keep their values."""
@@ -112,10 +112,8 @@ class Projection:
         diagonal, factor, weight = self._covariance
         correction: Floats = (self._constraints.T @ z).T * diagonal
         if len(factor):
-            if z.shape[1] > len(z):  # many forecasts: form the weights first
-                correction += z.T @ (self._low_rank @ factor * weight**0.5)
-            else:
-                correction += (z.T @ self._low_rank * weight**0.5) @ factor
+            left = z.T * weight**0.5  # for many forecasts, the weights are the smaller product
+            correction += left @ (self._low_rank @ factor) if len(left) > len(z) else left @ self._low_rank @ factor
         return correction
 
 

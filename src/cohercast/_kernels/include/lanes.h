@@ -144,6 +144,15 @@ HELPER int any_above(vec a, vec b) {
 HELPER double lane_sum(vec v) { return LANES == 1 ? lane(v, 0) : lane(v, 0) + lane(v, LANES - 1); }
 #endif
 
+/* A power of two near the square root of a positive v, and its exact inverse. */
+typedef unsigned long long vec_exponents __attribute__((vector_size(8 * LANES)));
+HELPER vec rough_root(vec v, int inverse) {
+    union { vec value; vec_exponents bits; } result = {v};
+    vec_exponents half = (result.bits >> 53 & 1023) + 512;
+    result.bits = (inverse ? 2046 - half : half) << 52;
+    return result.value;
+}
+
 /* Transpose LANES vectors in place, as a square matrix. */
 HELPER void transpose(vec *v) {
 #define EXCHANGE(run, even, odd)                          \

@@ -62,19 +62,42 @@ cdef struct Step:  # one group of origins
     BinSums* sums
 
 
+cdef inline void add_segment(BinSums* sums, const Step* step, Py_ssize_t s, Py_ssize_t k) noexcept nogil:
+    add_products(sums, step.history.segments[s] + 2 * k, step.future.spectra.segments[s] + 2 * k)
+
+
+cdef inline void sum_shared_bins(const Job* job, Step* steps, Py_ssize_t count) noexcept nogil:
+    """Each step's sum is a suffix of the first step's segments plus a prefix of the later ones.
+
+    So every product is formed once and, unlike in a sliding sum, none is ever subtracted.
+    """
+    cdef Py_ssize_t i, k, n = job.segments
+    cdef BinSums running
+    cdef BinSums* sums
+    for k in range(job.leaky_bins, job.bins):
+        running = no_sums()
+        for i in range(n - 1, -1, -1):
+            add_segment(&running, steps, i, k)
+            if i < count:
+                steps[i].sums[k] = running
+        running = no_sums()
+        for i in range(1, count):
+            add_segment(&running, &steps[i], n - 1, k)
+            sums = &steps[i].sums[k]
+            sums.xx, sums.yy = sums.xx + running.xx, sums.yy + running.yy
+            sums.real, sums.imaginary = sums.real + running.real, sums.imaginary + running.imaginary
+
+
 cdef void finish_steps(
     const Job* job, Scratch* scratch, Step* steps, Py_ssize_t count, Py_ssize_t first, Py_ssize_t width
 ) noexcept nogil:
-    """Neighbouring steps read the same spectra, so sum a few bins for all of them while those are in cache."""
-    cdef Py_ssize_t i, model, k
+    cdef Py_ssize_t i, model
     cdef Group group
     cdef Step* step
-    for k in range(0, job.bins, 8):
-        for i in range(count):
-            step = &steps[i]
-            sum_products(
-                job, &step.history, &step.future.spectra, job.segments, step.sums, k, min(k + 8, job.bins), False
-            )
+    for i in range(count):  # these bins depend on each window's mean
+        step = &steps[i]
+        sum_products(job, &step.history, &step.future.spectra, job.segments, step.sums, job.leaky_bins, False)
+    sum_shared_bins(job, steps, count)
     for i in range(count):  # in order: models reuse the first step's sums
         step = &steps[i]
         group.first = first + i * job.advance
@@ -93,7 +116,7 @@ cdef void scan_chain(const Job* job, Scratch* scratch, Py_ssize_t piece) noexcep
     if first >= job.instances:
         return
     cdef Py_ssize_t length = min(job.chain_steps, (job.instances - first + job.advance - 1) // job.advance)
-    cdef Py_ssize_t i, place, done = 0, gap = job.length + job.difference, n = job.segments
+    cdef Py_ssize_t i, place = 0, done = 0, gap = job.length + job.difference, n = job.segments
     # When the future starts a whole number of hops after the history, one ring serves both.
     cdef Py_ssize_t lag = gap // job.hop if gap % job.hop == 0 else 0
     cdef vec* tile = <vec*>scratch.history
@@ -119,7 +142,6 @@ cdef void scan_chain(const Job* job, Scratch* scratch, Py_ssize_t piece) noexcep
             prepare_segment(job, scratch, &ahead, done + (lag > 0), spare + job.segment, &b)
             transform_pair(job, scratch, &a, &b)
             done += 1 + (lag > 0)
-        place = i % STEPS_TOGETHER
         step = &steps[place]
         if lag and i >= lag:
             step.x = futures[(i - lag) & (job.ring - 1)]
@@ -130,5 +152,7 @@ cdef void scan_chain(const Job* job, Scratch* scratch, Py_ssize_t piece) noexcep
         futures[i & (job.ring - 1)] = step.y
         gather_window(job, &past, i, &step.x, &step.history)
         gather_window(job, &ahead, i + lag, &step.y, &step.future.spectra)
-        if place + 1 == STEPS_TOGETHER or i + 1 == length:
-            finish_steps(job, scratch, steps, place + 1, first + (i - place) * job.advance, width)
+        place += 1
+        if place == min(n, <Py_ssize_t>STEPS_TOGETHER) or i + 1 == length:
+            finish_steps(job, scratch, steps, place, first + (i + 1 - place) * job.advance, width)
+            place = 0

@@ -93,7 +93,7 @@ cdef void score_model(
     while first < job.segments:
         count = min(<Py_ssize_t>SEGMENT_BLOCK, job.segments - first)
         transform_window(job, scratch, tile, &moments, ahead, first, count, segments)
-        sum_products(job, &forecast, &actual, count, sums, 0, job.bins, first > 0)
+        sum_products(job, &forecast, &actual, count, sums, job.bins, first > 0)
         first += count
         actual.segments += count
         if actual.offsets != NULL:
@@ -181,7 +181,7 @@ cdef void score_group(const Job* job, Scratch* scratch, const Group* group) noex
             a = cut(job, history, &x, first + s, x_segments[s], x_ahead)
             b = cut(job, actual, &y, first + s, y_spectra.segments[s], y_ahead)
             transform_pair(job, scratch, &a, &b)
-        sum_products(job, &x_spectra, &y_spectra, count, <BinSums*>scratch.sums, 0, job.bins, first > 0)
+        sum_products(job, &x_spectra, &y_spectra, count, <BinSums*>scratch.sums, job.bins, first > 0)
         first += count
         if job.models:
             y_spectra.segments += count

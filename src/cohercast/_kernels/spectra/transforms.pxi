@@ -1,5 +1,5 @@
 # Segment spectra and their sums. Two real segments share one complex transform; each is first scaled to
-# unit variance, or the larger one's rounding error would swamp the smaller.
+# about unit variance, or the larger one's rounding error would swamp the smaller.
 
 cdef double EMPTY_BIN = 1e-26  # share of a window's power below which a bin holds only rounding error
 
@@ -40,9 +40,12 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
     cdef const vec* b_values = b.values
     cdef const double* window = job.window
     cdef vec zero = splat(0), a_level = a.moments.level, b_level = b.moments.level
-    cdef vec a_size = root(a.moments.variance), b_size = root(b.moments.variance)
-    cdef vec a_scale = where_above(a_size, zero, splat(1) / a_size, zero)
-    cdef vec b_scale = where_above(b_size, zero, splat(1) / b_size, zero)
+    cdef vec a_variance = a.moments.variance, b_variance = b.moments.variance
+    cdef vec a_scale = where_above(a_variance, zero, rough_root(a_variance, True), zero)
+    cdef vec b_scale = where_above(b_variance, zero, rough_root(b_variance, True), zero)
+    cdef const char* a_ahead = a.ahead
+    cdef const char* b_ahead = b.ahead
+    cdef Py_ssize_t a_pace = a.pace, b_pace = b.pace
     cdef vec a_shift = a.moments.excess * a_scale, b_shift = b.moments.excess * b_scale
     cdef vec first, second, plus_real, plus_imaginary, minus_real, minus_imaginary
     cdef vec* place
@@ -50,8 +53,8 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
     for t in range(segment):
         first = ((a_values[t] - a_level) * a_scale - a_shift) * window[t]
         second = ((b_values[t] - b_level) * b_scale - b_shift) * window[t]
-        prefetch(a.ahead + t * a.pace)
-        prefetch(b.ahead + t * b.pace)
+        prefetch(a_ahead + t * a_pace)
+        prefetch(b_ahead + t * b_pace)
         place = buffer + 2 * slots[t]
         place[0], place[1] = even_lanes(first, second), odd_lanes(first, second)
     place = buffer if job.transform.in_place else <vec*>scratch.transformed
@@ -62,7 +65,8 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
     cdef vec* a_out = a.spectrum
     cdef vec* b_out = b.spectrum
     slots = job.transform.output_slots
-    a_size, b_size = where_above(a_size, zero, 0.5 * a_size, zero), where_above(b_size, zero, 0.5 * b_size, zero)
+    cdef vec a_size = where_above(a_variance, zero, 0.5 * rough_root(a_variance, False), zero)
+    cdef vec b_size = where_above(b_variance, zero, 0.5 * rough_root(b_variance, False), zero)
     for k in range(job.bins):
         place = buffer + 2 * slots[k]
         plus_real, plus_imaginary = even_lanes(place[0], place[1]), odd_lanes(place[0], place[1])
@@ -120,40 +124,43 @@ cdef inline void point_at(const Job* job, vec** pointers, double* memory, Py_ssi
         pointers[s] = <vec*>memory + s * 2 * job.bins
 
 
-cdef inline void sum_bins(
-    const Job* job, const Spectra* x, const Spectra* y, Py_ssize_t count, BinSums* sums,
-    Py_ssize_t first, Py_ssize_t last, bint shifted, bint resume,
-) noexcept nogil:
-    cdef vec xx, yy, real, imaginary, x_real, x_imaginary, y_real, y_imaginary
-    cdef Py_ssize_t k, s
-    for k in range(first, last):
-        xx, yy, real, imaginary = splat(0), splat(0), splat(0), splat(0)
-        if resume:
-            xx, yy, real, imaginary = sums[k].xx, sums[k].yy, sums[k].real, sums[k].imaginary
-        for s in range(count):
-            x_real, x_imaginary = x.segments[s][2 * k], x.segments[s][2 * k + 1]
-            y_real, y_imaginary = y.segments[s][2 * k], y.segments[s][2 * k + 1]
-            if shifted:
-                y_real += y.offsets[s] * job.leakage[2 * k]
-                y_imaginary += y.offsets[s] * job.leakage[2 * k + 1]
-                if x.offsets != NULL:
-                    x_real += x.offsets[s] * job.leakage[2 * k]
-                    x_imaginary += x.offsets[s] * job.leakage[2 * k + 1]
-            xx = xx + x_real * x_real + x_imaginary * x_imaginary
-            yy = yy + y_real * y_real + y_imaginary * y_imaginary
-            real = real + x_real * y_real + x_imaginary * y_imaginary
-            imaginary = imaginary + x_real * y_imaginary - x_imaginary * y_real
-        sums[k].xx, sums[k].yy, sums[k].real, sums[k].imaginary = xx, yy, real, imaginary
+cdef inline BinSums no_sums() noexcept nogil:
+    return BinSums(splat(0), splat(0), splat(0), splat(0))
+
+
+cdef inline void add_products(BinSums* sums, const vec* x, const vec* y) noexcept nogil:
+    sums.xx = sums.xx + x[0] * x[0] + x[1] * x[1]
+    sums.yy = sums.yy + y[0] * y[0] + y[1] * y[1]
+    sums.real = sums.real + x[0] * y[0] + x[1] * y[1]
+    sums.imaginary = sums.imaginary + x[0] * y[1] - x[1] * y[0]
+
+
+cdef inline void shift_bin(const Job* job, const Spectra* spectra, Py_ssize_t s, Py_ssize_t k, vec* out) noexcept nogil:
+    cdef Py_ssize_t part
+    for part in range(2):
+        out[part] = spectra.segments[s][2 * k + part]
+        if spectra.offsets != NULL:
+            out[part] += spectra.offsets[s] * job.leakage[2 * k + part]
 
 
 cdef void sum_products(
-    const Job* job, const Spectra* x, const Spectra* y, Py_ssize_t count, BinSums* sums,
-    Py_ssize_t first, Py_ssize_t last, bint resume,
+    const Job* job, const Spectra* x, const Spectra* y, Py_ssize_t count, BinSums* sums, Py_ssize_t bins, bint resume
 ) noexcept nogil:
-    """Sxx, Syy and Sxy over `count` segments for a range of bins, added to `sums` if resuming."""
-    cdef Py_ssize_t leaky = first if y.offsets == NULL else min(max(job.leaky_bins, first), last)
-    sum_bins(job, x, y, count, sums, first, leaky, True, resume)
-    sum_bins(job, x, y, count, sums, leaky, last, False, resume)
+    """Sxx, Syy and Sxy over `count` segments for the first `bins`, added to `sums` if resuming."""
+    cdef Py_ssize_t k, s, leaky = 0 if y.offsets == NULL else job.leaky_bins
+    cdef vec[2] x_bin, y_bin
+    cdef BinSums total
+    for k in range(bins):
+        total = sums[k] if resume else no_sums()
+        if k < leaky:
+            for s in range(count):
+                shift_bin(job, x, s, k, x_bin)
+                shift_bin(job, y, s, k, y_bin)
+                add_products(&total, x_bin, y_bin)
+        else:
+            for s in range(count):
+                add_products(&total, x.segments[s] + 2 * k, y.segments[s] + 2 * k)
+        sums[k] = total
 
 
 cdef inline vec empty_bin_power(const Job* job, const Moments* moments) noexcept nogil:

@@ -28,28 +28,29 @@ cdef inline void read_outcome(const Plan* plan, Workspace* work, Tick* tick) noe
         return
     tick.outcome = COMPLETE
     if read_padded(error, observed, base + plan.size.k_padded, plan.size.m) or issued == <double>GAPS:
-        tick.outcome = mark_unknown_outcomes(plan, work, tick)
+        tick.outcome = mark_unknown_outcomes(plan.stored, work, tick)
     tick.learns = tick.outcome != EMPTY and tick.on_schedule
     if tick.learns:
         tick.state[plan.at.counters + ROWS_SEEN] += 1
         tick.rows_seen = <long long>tick.state[plan.at.counters + ROWS_SEEN]
-        tick.surprise = first_rows_surprise(plan, tick) if tick.rows_seen <= FIRST_ROWS + plan.size.period else 0
+        tick.surprise = first_rows_surprise(plan.stored, tick) if tick.rows_seen <= FIRST_ROWS + plan.size.period else 0
         copy(tick.past_inputs, tick.slot + plan.slot_at.inputs, plan.size.p_padded)
-        apply(&plan.aggregate, error, tick.error)
-        decay_and_add(tick.error, 1, -1, base, plan.size.k_padded)
+        if plan.option.tuned or plan.option.prior != GIVEN_PRIOR:  # nothing else needs the aggregates' errors
+            apply(&plan.aggregate, error, tick.error)
+            decay_and_add(tick.error, 1, -1, base, plan.size.k_padded)
 
 
 cdef inline void learn_inputs(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
     """K <- lambda K + w x x', and whatever else follows from the base forecasts' errors."""
     cdef const double* inputs = tick.past_inputs
-    cdef const double* known = mark_unknown_base_errors(plan, work, tick) if tick.outcome == GAPS else NULL
+    cdef const double* known = mark_unknown_base_errors(plan.stored, work, tick) if tick.outcome == GAPS else NULL
     cdef double* gram = tick.state + plan.at.gram
     cdef Py_ssize_t f, block, rows, length
     cdef double decay, weight
     tick.weight = weight = row_weight(plan, tick) if plan.option.tuned else 1
     track_base_mse(plan, tick, known)
     if plan.option.mint and not plan.option.windowed:
-        track_intensity(plan, work, tick)
+        track_intensity(plan.stored, work, tick)
     if plan.option.windowed:
         return
     for f in range(plan.size.factors):
@@ -82,7 +83,7 @@ cdef inline void read_forecasts(
             (<vec*>tick.inputs)[j] = (<vec*>tick.base)[j]
     for j in range(plan.size.p - k):
         tick.inputs[k + j] = regressors[j]
-    tick.issued = mark_absent_inputs(plan, work, tick) if has_gaps else COMPLETE
+    tick.issued = mark_absent_inputs(plan.stored, work, tick) if has_gaps else COMPLETE
 
 
 cdef inline void enqueue_forecasts(const Plan* plan, const Tick* tick) noexcept nogil:

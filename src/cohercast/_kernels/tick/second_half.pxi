@@ -122,14 +122,14 @@ cdef inline void add_up(const Plan* plan, Tick* tick) noexcept nogil:
     if tick.issued == COMPLETE:
         apply(&plan.aggregate, tick.base + plan.size.k_padded, tick.base)
     elif tick.issued == GAPS:  # so that a missing leaf reaches only its ancestors
-        apply_sparse(&plan.aggregate, tick.base + plan.size.k_padded, tick.base)
+        apply_sparse(plan.aggregate, tick.base + plan.size.k_padded, tick.base)
 
 
 cdef inline void issue(const Plan* plan, Workspace* work, const Tick* tick) noexcept nogil:
     cdef Py_ssize_t j
     predict_variance(plan, work, tick)
     if plan.option.full_covariance:
-        aggregate_variances(plan, work, tick)
+        aggregate_variances(plan.stored, work, tick)
     if tick.issued == GAPS:
         for j in range(plan.size.k_padded + plan.size.m_padded):
             if isnan(tick.base[j]):

@@ -65,7 +65,7 @@ cdef inline void admit(const Plan* plan, Workspace* work, const Call* call, Tick
         )
 
 
-cdef void run_stages(const Plan* plan, Workspace* work, const Call* call, Py_ssize_t waiting) noexcept nogil:
+cdef inline void run_stages(const Plan* plan, Workspace* work, const Call* call, Py_ssize_t waiting) noexcept nogil:
     """Each stage owns its part of the state and takes the ticks in order, so stages can be done one at a time.
 
     Within a tick each step waits for the one before; across ticks the processor can overlap them.
@@ -88,35 +88,35 @@ cdef void run_stages(const Plan* plan, Workspace* work, const Call* call, Py_ssi
         for i in range(waiting):
             if ticks[i].issued != EMPTY:
                 finish_systems(plan, &ticks[i])
-        solve(plan, work, waiting * plan.size.candidates)
+        solve(plan.stored, work, waiting * plan.size.candidates)
     for i in range(waiting):
         if plan.option.fleet:
             fetch_ahead(plan, call, &ticks[i], i)
         if ticks[i].outcome != EMPTY:
             learn_outcome(plan, work, &ticks[i])
         if not dense:
-            plan.window_solver(plan, work, &ticks[i], enqueue)
+            plan.window_solver(call, work, &ticks[i], enqueue)
         if ticks[i].issued != EMPTY:
             correct_leaves(plan, work, &ticks[i], enqueue)
         if ticks[i].issued == GAPS and enqueue and dense:
-            impute_inputs(plan, &ticks[i])
+            impute_inputs(plan.stored, &ticks[i])
     for i in range(waiting):
         add_up(plan, &ticks[i])
     for i in range(waiting):
         if ticks[i].outcome != EMPTY:
             track_variance(plan, &ticks[i])
             if plan.option.full_covariance:
-                track_correlation(plan, work, &ticks[i])
+                track_correlation(plan.stored, work, &ticks[i])
         if ticks[i].issued != EMPTY:
             issue(plan, work, &ticks[i])
         else:
-            issue_nothing(plan, work, &ticks[i])
+            issue_nothing(plan.stored, work, &ticks[i])
 
 
 cdef inline void fetch(const double* start, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t j
     if start != NULL:
-        for j in range((count + PAD - 1) // <size_t>PAD):
+        for j in range(count // <size_t>PAD + 2):  # it may start and end within a cache line
             prefetch(start + j * PAD)
 
 
@@ -129,6 +129,8 @@ cdef inline void fetch_ahead(const Plan* plan, const Call* call, const Tick* tic
         return
     fetch(tick.state + members * plan.size.state + (place * portion if members == 1 else 0), portion)
     fetch(tick.slot + members * plan.option.delay * plan.size.slot, plan.size.slot)
+    if tick.observed != NULL:
+        fetch(tick.observed + members * call.observed.per_member, call.observed.per_member)
     if tick.mean != NULL:
         fetch(call.base.data + (tick.mean - call.mean.data) + ahead, nodes)
         fetch(tick.mean + ahead, nodes)
@@ -145,7 +147,7 @@ cdef inline Py_ssize_t remainder(long long value, Py_ssize_t divisor) noexcept n
     return value + divisor if value < 0 else value
 
 
-cdef void advance(const Plan* plan, Workspace* work, const Call* call) noexcept nogil:
+cdef inline void advance_any(const Plan* plan, Workspace* work, const Call* call) noexcept nogil:
     """Take a range of members through a range of ticks."""
     cdef Py_ssize_t member, t, slot, phase, first_slot, first_phase, waiting = 0, first = call.first_tick, last
     cdef Py_ssize_t delay = plan.option.delay, every = plan.option.update_every
@@ -176,6 +178,35 @@ cdef void advance(const Plan* plan, Workspace* work, const Call* call) noexcept 
     if waiting:
         run_stages(plan, work, call, waiting)
     restore_subnormals(float_mode)
+
+
+cdef inline void advance_small(
+    const Plan* general, Workspace* work, const Call* call, Py_ssize_t m_padded
+) noexcept nogil:
+    """The same tick with its vector widths as constants, so that the compiler removes the loops over them.
+
+    It can only while the copy's address goes to inlined functions alone. The others take `plan.stored`.
+    """
+    cdef Plan plan = general[0]
+    plan.size.k_padded = plan.size.p_padded = PAD
+    plan.size.m_padded = m_padded
+    plan.aggregate.inputs = plan.overlap.inputs = plan.spread.outputs_padded = m_padded
+    plan.aggregate.outputs_padded = plan.spread.inputs = PAD
+    plan.option.windowed = plan.option.lapack = plan.option.mint = plan.option.full_covariance = False
+    plan.order = NULL
+    advance_any(&plan, work, call)
+
+
+cdef void advance(const Plan* plan, Workspace* work, const Call* call) noexcept nogil:
+    cdef bint special = plan.option.windowed or plan.option.mint or plan.option.full_covariance or plan.order != NULL
+    if special or plan.size.p_padded > PAD or plan.size.m_padded > 3 * PAD:
+        advance_any(plan, work, call)
+    elif plan.size.m_padded == PAD:
+        advance_small(plan, work, call, PAD)
+    elif plan.size.m_padded == 2 * PAD:
+        advance_small(plan, work, call, 2 * PAD)
+    else:
+        advance_small(plan, work, call, 3 * PAD)
 
 
 cdef TickKernel kernel = TickKernel(advance, has_overflow)

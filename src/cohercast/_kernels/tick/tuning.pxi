@@ -20,8 +20,8 @@ cdef inline void score_candidates(const Plan* plan, Workspace* work, const Tick*
         loss += (k_padded + m_padded) // LANES
     counters[TUNING_ROWS] = LOSS_DISCOUNT * counters[TUNING_ROWS] + weight
     if tick.rows_seen < EAGER_ROWS or tick.rows_seen % REFRESH_EVERY == 0:
-        score_levels(plan, work, tick)
-        refresh_mixture(plan, work, tick)
+        score_levels(plan.stored, work, tick)
+        refresh_mixture(plan.stored, work, tick)
 
 
 cdef void score_levels(const Plan* plan, Workspace* work, const Tick* tick) noexcept nogil:

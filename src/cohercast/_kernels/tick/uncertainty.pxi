@@ -15,6 +15,11 @@ cdef double DRIFT = 0.03  # the variance moves, so it is never known better than
 cdef double HEAVIEST_TAIL = 0.4  # 1 / degrees of freedom; the variance must exist
 
 
+cdef inline void blend(vec* variance, vec* deviation, vec gain, vec square) noexcept nogil:
+    variance[0] = (1.0 - gain) * variance[0] + gain * square
+    deviation[0] = (1.0 - gain) * deviation[0] + gain * root(square)
+
+
 cdef inline void track_variance(const Plan* plan, const Tick* tick) noexcept nogil:
     cdef vec* variance = <vec*>(tick.state + plan.at.variance)
     cdef vec* recent = <vec*>(tick.state + plan.at.recent_variance)
@@ -27,6 +32,7 @@ cdef inline void track_variance(const Plan* plan, const Tick* tick) noexcept nog
     # Overlapping forecasts repeat their errors, so that a run of large ones says less.
     cdef double well_above = min(WELL_ABOVE * plan.option.delay, FAR_ABOVE)
     cdef bint suspect = tick.learns and tick.weight < 1  # in a wild row, only the recent variance hears of outliers
+    cdef bint usual = tick.outcome == COMPLETE and not suspect
     cdef vec square, scale, new_recent, far, decay, new_weight, gain
     cdef Py_ssize_t j
     for j in range((plan.size.k_padded + plan.size.m_padded) // LANES):
@@ -34,6 +40,18 @@ cdef inline void track_variance(const Plan* plan, const Tick* tick) noexcept nog
         if tick.outcome == GAPS:
             known = (<const vec*>tick.known)[j]
             square *= known
+        new_recent = recent[j] + RECENT_GAIN * (square - recent[j])
+        if usual and not any_above(
+            larger(
+                larger(square - CLIP * variance[j], new_recent - well_above * variance[j]),
+                WELL_BELOW * variance[j] - new_recent * weight[j],
+            ),
+            zero,
+        ):  # none of the rules below applies
+            recent[j], weight[j] = new_recent, forgetting * weight[j] + 1.0
+            blend(&variance[j], &deviation[j], one / weight[j], square)
+            continue
+
         scale = where_above(weight[j], settled, larger(variance[j], recent[j]), zero)
         square = where_above(scale, zero, smaller(square, CLIP * scale), square)
         new_recent = recent[j] + RECENT_GAIN * (square - recent[j])
@@ -58,8 +76,7 @@ cdef inline void track_variance(const Plan* plan, const Tick* tick) noexcept nog
             new_weight = where_above(known, zero, new_weight, weight[j])
             new_recent = where_above(known, zero, new_recent, recent[j])
         recent[j], weight[j] = new_recent, new_weight
-        variance[j] = (1.0 - gain) * variance[j] + gain * square
-        deviation[j] = (1.0 - gain) * deviation[j] + gain * root(square)
+        blend(&variance[j], &deviation[j], gain, square)
 
 
 cdef inline void predict_variance(const Plan* plan, Workspace* work, const Tick* tick) noexcept nogil:

@@ -38,7 +38,7 @@ cdef inline void write_exact(double* target, const double* source, Py_ssize_t co
         store_first(target + whole * LANES, (<const vec*>source)[whole], count % LANES)
 
 
-cdef bint has_overflow(const double* values, Py_ssize_t count) noexcept nogil:
+cdef inline bint has_overflow(const double* values, Py_ssize_t count) noexcept nogil:
     """Whether any value is infinite or too large to square twice. NaN is a gap, not an overflow."""
     cdef Py_ssize_t j, whole = count // LANES
     cdef vec value = load_first(values + whole * LANES, count % LANES)
@@ -66,72 +66,92 @@ cdef inline void decay_and_add(
         (<vec*>target)[j] = decay * (<vec*>target)[j] + scale * (<const vec*>source)[j]
 
 
+cdef inline void update_columns(
+    vec* matrix, Py_ssize_t rows, Py_ssize_t stride, double decay, double scale,
+    const double* left, const vec* right, Py_ssize_t width,
+) noexcept nogil:
+    """`width` is a constant up to 4, so that the right-hand vectors stay in registers."""
+    cdef vec[4] scaled
+    cdef Py_ssize_t i, j
+    for j in range(width):
+        scaled[j] = scale * right[j]
+    for i in range(rows):
+        for j in range(width):
+            matrix[j] = decay * matrix[j] + left[i] * scaled[j]
+        matrix += stride
+
+
 cdef inline void rank_one_update(
     double* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t padded,
     double decay, double scale, const double* left, const double* right,
 ) noexcept nogil:
     """matrix <- decay matrix + scale left right'"""
-    cdef Py_ssize_t i, j, width = padded // LANES
-    cdef vec* row
-    cdef vec value
-    if rows > width and rows * stride <= 4096:  # in cache, the longer loop goes inside
-        for j in range(width):
-            value = scale * (<const vec*>right)[j]
-            row = <vec*>matrix + j
-            for i in range(rows):
-                row[0] = decay * row[0] + left[i] * value
-                row += stride // LANES
+    cdef Py_ssize_t i, width = padded // LANES
+    if width == 1:
+        update_columns(<vec*>matrix, rows, stride // LANES, decay, scale, left, <const vec*>right, 1)
+    elif width == 2:
+        update_columns(<vec*>matrix, rows, stride // LANES, decay, scale, left, <const vec*>right, 2)
+    elif width == 3:
+        update_columns(<vec*>matrix, rows, stride // LANES, decay, scale, left, <const vec*>right, 3)
+    elif width == 4:
+        update_columns(<vec*>matrix, rows, stride // LANES, decay, scale, left, <const vec*>right, 4)
     else:
         for i in range(rows):
             decay_and_add(matrix + i * stride, decay, scale * left[i], right, padded)
 
 
+cdef inline void combine_columns(
+    vec* target, const double* weights, const vec* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t width
+) noexcept nogil:
+    """`width` is a constant up to 4. Narrow blocks take several rows at once, to hide the sums' latency."""
+    cdef vec[4] sums
+    cdef Py_ssize_t i, j, together = 4 // width
+    cdef const double* end = weights + rows
+    for j in range(4):
+        sums[j] = splat(0)
+    while weights + together <= end:
+        for i in range(together):
+            for j in range(width):
+                sums[i * width + j] += weights[i] * matrix[i * stride + j]
+        weights, matrix = weights + together, matrix + together * stride
+    for i in range(together - 1):
+        if weights + i < end:
+            for j in range(width):
+                sums[i * width + j] += weights[i] * matrix[i * stride + j]
+    if width == 1:
+        target[0] = (sums[0] + sums[1]) + (sums[2] + sums[3])
+    elif width == 2:
+        target[0], target[1] = sums[0] + sums[2], sums[1] + sums[3]
+    else:
+        for j in range(width):
+            target[j] = sums[j]
+
+
+cdef void combine_wide_rows(
+    vec* target, const double* weights, const vec* matrix, Py_ssize_t rows, Py_ssize_t width
+) noexcept nogil:
+    cdef Py_ssize_t j, last = width & ~3
+    for j in range(0, last, 4):
+        combine_columns(target + j, weights, matrix + j, rows, width, 4)
+    if width - last == 3:
+        combine_columns(target + last, weights, matrix + last, rows, width, 3)
+    elif width - last == 2:
+        combine_columns(target + last, weights, matrix + last, rows, width, 2)
+    elif width - last == 1:
+        combine_columns(target + last, weights, matrix + last, rows, width, 1)
+
+
 cdef inline void combine_rows(
     double* target, const double* weights, const double* matrix, Py_ssize_t rows, Py_ssize_t padded
 ) noexcept nogil:
-    """target <- weights' matrix, with four sums in flight to hide their latency."""
-    cdef Py_ssize_t i, j = 0, width = padded // LANES
-    cdef vec* out = <vec*>target
-    cdef const vec* row
-    cdef vec a, b, c, d
-    while j + 4 <= width:
-        a, b, c, d = splat(0), splat(0), splat(0), splat(0)
-        row = <const vec*>matrix + j
-        for i in range(rows):
-            a += weights[i] * row[0]
-            b += weights[i] * row[1]
-            c += weights[i] * row[2]
-            d += weights[i] * row[3]
-            row += width
-        out[j], out[j + 1], out[j + 2], out[j + 3] = a, b, c, d
-        j += 4
-    if j + 3 == width:
-        a, b, c = splat(0), splat(0), splat(0)
-        row = <const vec*>matrix + j
-        for i in range(rows):
-            a += weights[i] * row[0]
-            b += weights[i] * row[1]
-            c += weights[i] * row[2]
-            row += width
-        out[j], out[j + 1], out[j + 2] = a, b, c
-        return
-    while j < width:
-        a, b, c, d = splat(0), splat(0), splat(0), splat(0)
-        row = <const vec*>matrix + j
-        for i in range(0, rows - 3, 4):
-            a += weights[i] * row[0]
-            b += weights[i + 1] * row[width]
-            c += weights[i + 2] * row[2 * width]
-            d += weights[i + 3] * row[3 * width]
-            row += 4 * width
-        for i in range(rows - rows % 4, rows):
-            a += weights[i] * row[0]
-            row += width
-        out[j] = (a + b) + (c + d)
-        j += 1
+    """target <- weights' matrix"""
+    if padded == PAD:
+        combine_columns(<vec*>target, weights, <const vec*>matrix, rows, PAD // LANES, PAD // LANES)
+    else:
+        combine_wide_rows(<vec*>target, weights, <const vec*>matrix, rows, padded // LANES)
 
 
-cdef void apply_sparse(const Operator* matrix, const double* source, double* target) noexcept nogil:
+cdef void apply_sparse(Operator matrix, const double* source, double* target) noexcept nogil:
     cdef Py_ssize_t i, entry, stop
     cdef double even, odd
     for i in range(matrix.outputs):
@@ -153,4 +173,4 @@ cdef inline void apply(const Operator* matrix, const double* source, double* tar
     if matrix.dense != NULL:
         combine_rows(target, source, matrix.dense, matrix.inputs, matrix.outputs_padded)
     else:
-        apply_sparse(matrix, source, target)
+        apply_sparse(matrix[0], source, target)

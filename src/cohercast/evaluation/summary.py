@@ -22,6 +22,7 @@ from cohercast.predictability.results import Scores, ratio
 from cohercast.predictability.scoring import Forecasts, score
 
 _CHUNK = 2**14  # instances at a time
+_SIGNED = ("adjusted_share", "differenced_share")
 _OVERALL = ("scp", "coherent_share", "adjusted_share", "differenced_share", "mse_bound", "variance")
 
 
@@ -144,7 +145,10 @@ class Summary:
     def overall(self, level: float = 0.95) -> Table:
         """Mean scores with confidence intervals. `differenced_share` is the adjusted share of the differences."""
         timed, bootstrap = self._filled()[0], self._bootstrap()
-        rows = [(name, *bootstrap.interval(operator.pos, timed.pairs(name), level=_level(level))) for name in _OVERALL]
+        rows = []
+        for name in _OVERALL:
+            mean, lower, upper = bootstrap.interval(operator.pos, timed.pairs(name), level=_level(level))
+            rows.append((name, mean, lower if name in _SIGNED else max(lower, 0.0), upper))
         return Table(dict(zip(("score", "mean", "lower", "upper"), zip(*rows, strict=True), strict=True)))
 
     def models(self, level: float = 0.95) -> Table:
@@ -152,14 +156,13 @@ class Summary:
         (timed, untimed), bootstrap, rows = self._filled(), self._bootstrap(), []
         for i, model in enumerate(self.model_names):
             row: dict[str, Any] = {"model": model}
-            statistics = {name: (operator.pos, [name]) for name in ("mse", "nmse", "lur")}
-            for name, (statistic, parts) in (
-                statistics | {"pooled_lur": (operator.truediv, ["used", "predictable"])}
-            ).items():
-                interval = bootstrap.interval(
-                    statistic, *(timed.pairs(key(i, part)) for part in parts), level=_level(level)
+            for name in ("mse", "nmse", "lur", "pooled_lur"):
+                pooled = name == "pooled_lur"
+                pairs = [timed.pairs(key(i, part)) for part in (("used", "predictable") if pooled else (name,))]
+                mean, lower, upper = bootstrap.interval(
+                    operator.truediv if pooled else operator.pos, *pairs, level=_level(level)
                 )
-                row |= dict(zip((name, f"{name}_lower", f"{name}_upper"), interval, strict=True))
+                row |= {name: mean, f"{name}_lower": max(lower, 0.0), f"{name}_upper": upper}
             for name in ("removed_share", "bias_error", "gain_phase_error", "incoherent_error", "under_bound"):
                 row[name] = untimed.mean(key(i, name))
             row["flat"] = int(untimed.pairs(key(i, "flat"))[0, 0])

@@ -22,6 +22,9 @@ from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame
 EDGE_COLUMNS = ("parent", "child")
 _PARQUET = (".parquet", ".pq")
 _ROWS_FOR_HEADER = 64
+_AS_TEXT = """(
+    ?, encoding = ?, header = false, all_varchar = true, null_padding = true, parallel = false, hive_partitioning = false
+)"""
 _FORMULA = r"^[=+\-@\t\r]"
 
 
@@ -41,49 +44,48 @@ class Dialect:
 
 
 def read(path: Path, dialect: Dialect, timed: bool = True) -> Frame:
-    """In a `timed` table without a ds column, the first column is the time."""
+    """A `timed` table without a ds or unique_id column is wide, and one of its columns is taken as the time."""
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
-    if path.suffix.lower() in _PARQUET:
-        with _naming(path):
-            table = pq.ParquetFile(path).read()
-        table = table.drop_columns(
-            [name for name in table.column_names if name.startswith("__index_level_") and ID in table.column_names]
-        )
-        return Frame(
-            table.rename_columns(_distinct(path, dialect.rename(table.column_names))),
-            str(path),
-            range(1, len(table) + 1),
-        )
+    with _naming(path):
+        return _read_parquet(path, dialect) if path.suffix.lower() in _PARQUET else _read_csv(path, dialect, timed)
 
-    with _connection() as connection, _naming(path):
-        literal = glob.escape(str(path.resolve()))
-        call = "(?, header = false, all_varchar = true, null_padding = true, hive_partitioning = false, encoding = ?)"
-        cells = connection.sql(f"from read_csv{call}", params=[literal, dialect.encoding]).to_arrow_table()
+
+def _read_parquet(path: Path, dialect: Dialect) -> Frame:
+    table = pq.ParquetFile(path).read()
+    table = table.rename_columns(_distinct(path, dialect.rename(table.column_names)))
+    if ID in table.column_names:  # pandas saved its index
+        table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
+    return Frame(table, str(path), range(1, len(table) + 1))
+
+
+def _read_csv(path: Path, dialect: Dialect, timed: bool) -> Frame:
+    """Every cell comes as text, so that keys such as 01 and NA stay as they are."""
+    arguments = [glob.escape(str(path.resolve())), dialect.encoding]
+    with _connection() as connection:
+        cells = connection.sql(f"from read_csv{_AS_TEXT}", params=arguments).to_arrow_table()
         columns, lines = _under_header(path, cells, dialect)
 
         def place(column: str, row: int) -> str:
             return f"{path}, column {column!r}, row {lines[row]}"
 
         def separator() -> str:
-            return str(
-                connection.sql(f"select Delimiter from sniff_csv{call}", params=[literal, dialect.encoding]).fetchall()[
-                    0
-                ][0]
-            )
+            sniffed = connection.sql(f"select Delimiter from sniff_csv{_AS_TEXT}", params=arguments)
+            return str(sniffed.fetchall()[0][0])
 
-        timing = [name for name in (TIME, CUTOFF) if name in columns] or list(columns)[: timed and ID not in columns]
+        timing = [name for name in (TIME, CUTOFF) if name in columns]
+        if timed and not timing and ID not in columns:
+            timing = [next((name for name in columns if spellings.looks_dated(columns[name])), next(iter(columns)))]
+        if "" not in timing:
+            columns.pop("", None)  # a saved index
         keys = {name: pc.utf8_trim_whitespace(columns[name]) for name in (ID, *EDGE_COLUMNS) if name in columns}
         rest = {name: cells for name, cells in columns.items() if name not in (*timing, *keys)}
         numeric = {name: cells for name, cells in rest.items() if name == TARGET or spellings.looks_numeric(cells)}
-        for name in rest.keys() - numeric.keys():  # such as 12 kW or 3%, which must not pass for a label
-            if pc.all(
-                pc.match_substring_regex(rest[name].drop_null()[:200], r"^\W*\d[\d.,]*\s*(%|\p{Sc})|^\W*\p{Sc}\s*\d")
-            ).as_py():
-                numeric[name] = rest[name]
         columns |= keys | spellings.numbers(numeric, dialect.decimal, separator, place)
         if timing:
             columns |= spellings.times(connection, {name: columns[name] for name in timing}, dialect.date_format, place)
+    if timing and TIME not in columns:
+        columns = {timing[0]: columns[timing[0]], **columns}
     return Frame(pa.table(columns), str(path), lines)
 
 
@@ -127,7 +129,9 @@ def _for_spreadsheets(column: Any) -> Any:
 
 def _under_header(path: Path, cells: pa.Table, dialect: Dialect) -> tuple[dict[str, Any], Any]:
     """The named columns, and each row's number. Title rows are those above the first that is as full as most."""
-    filled = np.array([column.is_valid().to_numpy() for column in cells.columns]).reshape(cells.num_columns, -1)
+    filled = np.array([~pc.utf8_is_space(column).fill_null(True).to_numpy() for column in cells.columns]).reshape(
+        cells.num_columns, -1
+    )
     used = np.flatnonzero(filled.any(axis=0))
     if len(used) < 2:
         raise ValueError(f"{path} has no rows under its header")
@@ -150,10 +154,7 @@ def _under_header(path: Path, cells: pa.Table, dialect: Dialect) -> tuple[dict[s
             )
     if not len(rows):
         raise ValueError(f"{path} has no rows under its header")
-    named = dict(zip(_distinct(path, dialect.rename(names)), columns, strict=True))
-    if ID in named or TIME in named:
-        named.pop("", None)  # a saved index
-    return named, rows + 1
+    return dict(zip(_distinct(path, dialect.rename(names)), columns, strict=True)), rows + 1
 
 
 def _distinct(path: Path, names: list[str]) -> list[str]:
@@ -179,6 +180,8 @@ def _naming(path: Path) -> Iterator[None]:
         yield
     except (optional("duckdb", "cli").Error, pa.ArrowException, UnicodeError) as error:
         text = " ".join(str(error).split())
-        if "unicode" in text.lower() or "utf" in text.lower():
+        if "unicode" in text.lower():
             text = "it is not UTF-8 text; give --encoding, such as latin-1 or utf-16"
+        elif "sniffing" in text:
+            text = "its separators, quotes or line endings are not the same throughout; or it needs --encoding"
         raise ValueError(f"{path} cannot be used: {text[:300]}") from None

@@ -27,14 +27,18 @@ def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
     if isinstance(S_df, Hierarchy):
         return S_df
     frame = Frame.of(S_df, "S_df")
-    ids = unique_names(map(str, frame.column(ID).to_list()), len(frame.table))
-    columns = [name for name in frame.names if name != ID]
+    coded = frame.coded(ID)
+    frame.refuse_repeats(coded.codes.astype(np.intp), len(coded.distinct), [ID])
+    ids = [str(name) for name in coded.distinct.to_pylist()]
+    columns = [name for name, dtype in frame.table.schema.items() if name != ID and dtype != nw.String]
     leaves, step = [str(name) for name in columns], max(1, _BLOCK_VALUES // len(ids))
     if not columns:
         raise ValueError(f"{frame.source} needs one column for each leaf")
     blocks = []
     for names in (columns[first : first + step] for first in range(0, len(columns), step)):
-        block = (frame.table.drop(ID) if len(names) == len(columns) else frame.table.select(nw.col(*names))).to_numpy()
+        block = (
+            frame.table.drop(ID) if len(names) == len(frame.names) - 1 else frame.table.select(nw.col(*names))
+        ).to_numpy()
         if block.dtype.kind not in "fiub" or not np.isfinite(block).all():
             block = np.column_stack([frame.numbers(name) for name in names])
             for row, column in np.argwhere(np.isnan(block)):

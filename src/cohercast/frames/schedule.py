@@ -36,7 +36,7 @@ class Schedule:
             raise ValueError(
                 f"{frame.source} has a cutoff column, which gives the horizons; leave horizon out"
                 if horizon is not None
-                else f"{frame.source} has no cutoff column, so give horizon: the ticks from making a forecast to its time"
+                else f"{frame.source} has no cutoff column, so give horizon: how many ticks ahead it forecasts"
             )
         self.horizon = None if horizon is None else whole_number("horizon", horizon)
         self.key: Times = self.times if horizon is not None else frame.times(CUTOFF)

@@ -33,11 +33,17 @@ _MONTHS = ("%Y-%m", "%m-%Y", "%b-%Y", "%B-%Y")
 
 
 def looks_numeric(cells: Any) -> bool:
-    """Whether most of the first cells that are filled hold numbers; a wholly empty column counts."""
+    """A wholly empty column counts. So do amounts such as 3% or $5, to be refused rather than pass for labels."""
+    return _mostly(cells, "|".join([*_NUMBER.values(), r"^[-+]?[\d.,]+(%|\p{Sc})$|^[-+]?\p{Sc}[-+]?\d"]))
+
+
+def looks_dated(cells: Any) -> bool:
+    return not looks_numeric(cells) and _mostly(cells, r"\d\d")
+
+
+def _mostly(cells: Any, pattern: str) -> bool:
     sample = _tidy(cells.drop_null()[:200]).drop_null()
-    return bool(
-        2 * pc.sum(pc.match_substring_regex(sample, "|".join(_NUMBER.values())), min_count=0).as_py() >= len(sample)
-    )
+    return bool(2 * pc.sum(pc.match_substring_regex(sample, pattern), min_count=0).as_py() >= len(sample))
 
 
 def numbers(

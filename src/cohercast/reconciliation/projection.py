@@ -37,7 +37,9 @@ class Projection:
                 self._constraints = scipy.sparse.vstack([scipy.sparse.csr_array(self._coherence), rows], format="csr")
             self._low_rank = np.vstack([self._loadings, factor[:, pinned].T * weight**0.5])
         base = weighted_gram(self._constraints, diagonal)
-        self._system = factorise(base, self._low_rank) if np.count_nonzero(diagonal) else DenseSystem(base, self._low_rank)
+        self._system = (
+            factorise(base, self._low_rank) if np.count_nonzero(diagonal) else DenseSystem(base, self._low_rank)
+        )
 
     def apply(self, rows: Floats, targets: Floats | None = None) -> tuple[Floats, Floats]:
         """The projected (rows, nodes), and the pinned nodes' multipliers. By default those keep their values."""

@@ -61,7 +61,8 @@ def _gains(name: str, levels: Table) -> Iterator[str]:
     covered = levels["coverage_after"][~np.isnan(levels["coverage_after"])]
     if len(covered):
         verdict = "too narrow" if covered.min() < 0.87 else "too wide" if covered.max() > 0.93 else "about right"
-        yield f"{name}: the 90% intervals held {covered.min():.1%} to {covered.max():.1%} of outcomes by level, which is {verdict}."
+        shares = f"{covered.min():.1%} to {covered.max():.1%}"
+        yield f"{name}: the 90% intervals held {shares} of outcomes by level, which is {verdict}."
 
 
 def scoring_page(summary: Summary, instances: Table | None = None) -> str:
@@ -108,7 +109,8 @@ def _predictability(summary: Summary) -> Iterator[str]:
     if np.isnan(overall["scp"]["mean"]):
         return
     plain, differenced = overall["adjusted_share"]["mean"], overall["differenced_share"]["mean"]
-    text = f"Mean SCP is {overall['scp']['mean']:.2f}. Above the noise floor, the history explains {plain:.0%} of the future's power"
+    text = f"Mean SCP is {overall['scp']['mean']:.2f}. "
+    text += f"Above the noise floor, the history explains {plain:.0%} of the future's power"
     if not np.isnan(differenced):
         text += f", and {differenced:.0%} after differencing"
         text += ": much of the apparent signal is wandering" if plain > 0.05 and differenced < plain / 2 else ""
@@ -127,7 +129,8 @@ def _predictability(summary: Summary) -> Iterator[str]:
             "signal it lacks": row["incoherent_error"],
         }
         cause = max(causes, key=lambda name: causes[name])
-        text = f"{row['model']} has an MSE of {row['mse']:.4g} against a bound of {overall['mse_bound']['mean']:.4g}, and a pooled LUR of {row['pooled_lur']:.2f}."
+        text = f"{row['model']} has an MSE of {row['mse']:.4g} against a bound of {overall['mse_bound']['mean']:.4g}, "
+        text += f"and a pooled LUR of {row['pooled_lur']:.2f}."
         yield text + (
             f" The largest part of its error ({causes[cause] / row['mse']:.0%}) is {cause}." if row["mse"] else ""
         )

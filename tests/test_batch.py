@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -78,7 +79,7 @@ def test_fixed_nodes_may_be_redundant_but_not_contradictory():
 
 
 @pytest.mark.parametrize("method", ["ols", "wls_var", "mint_shrink"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["tree", "day", "cross", "sparse"])
 def test_nonnegative_equals_a_reference_solver(shape, method):
     h = SHAPES[shape]
     base, e = case(h)
@@ -202,3 +203,33 @@ def test_float32_leaves_are_added_in_float64():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_mint_cov_survives_residuals_that_add_up(dtype):
+    base, e = case(TREE)
+    assert_close(
+        cc.reconcile(base, TREE, "mint_cov", TREE.aggregate(e[:, 3:]).astype(dtype)).mean, TREE.aggregate(base[:, 3:])
+    )
+
+
+def test_redundant_fixed_nodes_have_one_variance():
+    base, e = case(TREE)
+    f = cc.reconcile(TREE.aggregate(base[0, 3:]), TREE, residuals=e, fixed=TREE.nodes[:3])
+    assert_close(f.variance, f.covariance().diagonal())
+    assert_array_equal(cc.reconcile(base, TREE, residuals=0 * e).variance, 0)
+
+
+def test_nonnegative_keeps_a_top_down_total_and_refuses_differences():
+    assert_array_equal(cc.reconcile([10, 1, -0.999], PAIR, "top_down", nonnegative=True).mean, [10, 10, 0])
+    with pytest.raises(ValueError, match="'a' subtracts"):
+        cc.fit(cc.Hierarchy.from_constraints([[1, 1, -1]], "abT"), "ols", nonnegative=True)
+
+
+def test_labelled_values_are_read_by_label():
+    base, e = case(TREE)
+    backward = [pd.DataFrame(values, columns=TREE.nodes).iloc[:, ::-1] for values in (base, e)]
+    assert_array_equal(
+        cc.reconcile(backward[0], TREE, residuals=backward[1]).mean, cc.reconcile(base, TREE, residuals=e).mean
+    )
+    assert_array_equal(cc.OnlineReconciler(TREE).step(backward[0].iloc[0], None).mean[3:], base[0, 3:])

@@ -239,3 +239,47 @@ def test_raw_public_files(run, data):
     gaps = sliding_window_view(pd.read_csv(data / "load_california_raw.csv").filter(like="actual").isna(), 192, axis=0)
     assert cc.Summary.load("r.json").counts()["with_gaps"] == gaps.any(axis=-1).sum() > 0
     assert re.search("repeats.*02:00:00.*UTC", run(["score", str(data / "load_pjm_untidy.csv"), "--horizon", "96"], 2))
+
+
+@pytest.mark.parametrize(("step", "kept"), [(24, range(13, 37)), (1, [3]), (1, [1, 7])])
+def test_horizons_with_holes_resume_one_cutoff_at_a_time(step, kept, run):
+    cv, series = cross_validation(TREE, 9, max(kept), step)
+    cv = cv[((cv["ds"] - cv["cutoff"]) // pd.Timedelta("1h")).isin(kept)]
+    cv = cv.drop(cv.index[(cv["cutoff"] == cv["cutoff"].min()) & (cv["ds"] == cv["ds"].min())][: 8 * (len(kept) > 1)])
+    for i, (_, batch) in enumerate(cv.groupby("cutoff")):
+        batch.to_parquet("now.parquet")
+        run(f"reconcile now.parquet --hierarchy tree.json --state s -o out{i}.csv")
+    assert cc.OnlineReconciler.load("s").settings.horizons == tuple(kept)
+    assert_outputs_equal(cc.frames.reconcile_online(cv, TREE, level=[80]), [f"out{i}.csv" for i in range(9)])
+    if step == 24:
+        errors = (cv["y"] - cv["m"])[cv["cutoff"] > cv["cutoff"].min()] ** 2
+        assert cc.frames.summarize(cv, series).models()["mse"][0] == pytest.approx(errors.mean())
+
+
+def test_a_scheduled_run_says_when_it_learns_nothing_and_repeats_with_its_settings(run, tmp_path):
+    for i, (_, batch) in enumerate(cross_validation(TREE, 2, 1)[0].groupby("cutoff")):
+        batch.assign(y=np.nan).to_csv("now.csv", index=False)
+        printed = run("reconcile now.csv --hierarchy tree.json --state s -o out.csv")
+        assert ("nothing was learned" in printed) == (i == 1)
+    write_batches()
+    run("reconcile 0.csv --hierarchy tree.json --state t -o a.csv --strength 1000")
+    run("reconcile 0.csv --hierarchy tree.json --state t -o b.csv")
+    assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text()
+
+
+@pytest.mark.parametrize(("frequency", "spelling"), [("D", "%Y%m%d"), ("MS", "%Y%m"), ("QS", None), ("MS", "%b %Y")])
+def test_compact_dates(frequency, spelling, run):
+    frame = wide(200).set_axis(pd.date_range("1970-01-01", periods=200, freq=frequency))
+    frame.to_parquet("clean.parquet")
+    frame.set_axis(frame.index.strftime(spelling) if spelling else frame.index.to_period("Q")).to_csv("in.csv")
+    assert run("score in.csv --horizon 12") == run("score clean.parquet --horizon 12")
+
+
+def test_faults_and_quotes_far_down_a_file_are_seen(run, tmp_path):
+    rows = "".join(f"a,{t},{t % 7}\n" for t in range(30_000))
+    (tmp_path / "in.csv").write_text("unique_id,ds,y\n" + rows + '"a",30000,"1"\n')
+    assert "29,954 instances, 0 with gaps" in run("score in.csv --horizon 24")
+    (tmp_path / "in.csv").write_text("unique_id,ds,y\n" + rows + "a,30000,1,5\n")
+    assert "30002" in run("score in.csv --horizon 24", 2)
+    (tmp_path / "in.csv").write_text("unique_id,ds,y,sales\n" + rows)
+    assert "both 'sales' and 'y'" in run("score in.csv --horizon 24 --target-column sales", 2)

@@ -153,3 +153,30 @@ def test_rrmse_by_horizon_follows_temporal_blocks():
     assert_allclose(
         table["rrmse"], 100 - 100 * np.linalg.norm(outcome - f.mean, axis=0) / np.linalg.norm(outcome - base, axis=0)
     )
+
+
+def test_the_gate_fails_a_regression_confined_to_a_few_windows_and_passes_a_new_seed(rng):
+    history, actual, models = benchmark()
+    runs = [
+        summarise(history, actual, {"m": models["oracle"] + 0.5 * rng.normal(size=actual.shape)}) for _ in range(21)
+    ]
+    assert sum(cc.compare(runs[0], run).passed for run in runs[1:]) >= 18
+    ruined = models["oracle"] + 0.5 * rng.normal(size=actual.shape)
+    ruined[-20:] = 30
+    assert cc.compare(runs[0], summarise(history, actual, {"m": ruined})).table["verdict"][0] == "worse"
+
+
+def test_models_are_compared_only_where_both_forecast():
+    history, actual, models = benchmark()
+    partial = models["naive"].copy()
+    partial[:1500] = np.nan
+    assert summarise(history, actual, {"a": models["naive"], "b": partial}).difference("a", "b")[0] == 0
+
+
+def test_a_summary_knows_a_scans_axis_and_stride(rng):
+    series = rng.normal(size=(5000, 2))
+    expected, summary = cc.Summary(stride=48), cc.Summary()
+    expected.add(cc.scan(series, 48, stride=48))
+    summary.add(cc.scan(series.T, 48, axis=1, stride=48))
+    assert_allclose(summary.overall()["lower"], expected.overall()["lower"], rtol=0.02)
+    assert not np.isnan(summary.overall()["lower"][0])

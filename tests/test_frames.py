@@ -103,7 +103,7 @@ def test_scoring_cuts_each_history_from_the_series(kind):
     assert cc.frames.summarize(cv).counts()["with_gaps"] == 3 * 8
 
 
-@pytest.mark.parametrize("frequency", ["h", "D", "B", "W", "MS", "ME", "QS", "YE"])
+@pytest.mark.parametrize("frequency", ["h", "D", "W", "MS", "ME", "QS", "YE"])
 @pytest.mark.parametrize("zone", [None, "Europe/Copenhagen"])
 def test_a_time_that_no_series_has_is_a_gap_on_any_calendar(frequency, zone, rng):
     frame = pd.DataFrame(
@@ -148,7 +148,7 @@ def test_results_have_frames(backend, rng):
     ("call", "message"),
     [
         (
-            lambda cv: cc.frames.reconcile(cv.drop(columns="cutoff").assign(n=1.0), TREE, fitted=cv),
+            lambda cv: cc.frames.reconcile(cv.rename(columns={"m": "n"}), TREE, fitted=cv),
             "'n' has no fitted values",
         ),
         (
@@ -169,3 +169,23 @@ def test_results_have_frames(backend, rng):
 def test_bad_frames_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(cross_validation(TREE, 5, 1)[0])
+
+
+def test_batch_without_cutoffs_ignores_fitted_values_from_the_forecasts_own_time(rng):
+    cv, series = cross_validation(TREE, 1, 20)
+    fitted, ahead = series.assign(m=series["y"] + rng.normal(size=len(series))), cv.drop(columns="cutoff")
+    results = (
+        cc.frames.reconcile(ahead, TREE, fitted=past) for past in (fitted, fitted[fitted["ds"] < cv["ds"].min()])
+    )
+    pd.testing.assert_frame_equal(*results)
+    with pytest.raises(ValueError, match="both times with a zone and times without"):
+        cc.frames.score(cv, series.assign(ds=series["ds"].dt.tz_localize("Europe/Paris")))
+    with pytest.raises(ValueError, match="every window has a gap"):
+        cc.frames.score(cv)
+
+
+@pytest.mark.parametrize("frequency", ["B", "bh"])
+def test_weekends_and_holidays_are_no_gaps(frequency, rng):
+    times = pd.date_range("2024-02-01", periods=600, freq=frequency, tz="Europe/Paris").delete([50, 300])
+    frame = pd.DataFrame({"unique_id": "a", "ds": times, "y": rng.normal(size=598)})
+    assert_allclose(cc.frames.score(frame, horizon=12)["mse_bound"], cc.scan(frame["y"], 12).mse_bound)

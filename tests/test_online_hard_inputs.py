@@ -204,3 +204,69 @@ def test_bad_settings_are_named(h, settings, message):
 def test_a_state_too_large_to_be_dense_asks_for_a_window():
     with pytest.raises(ValueError, match=r"GiB.*set window="):
         cc.OnlineReconciler(retail(3049))
+
+
+def coverage_of(f, outcome, level=0.9):
+    lower, upper = f.interval(level)
+    return (lower <= outcome) & (outcome <= upper)
+
+
+@pytest.mark.parametrize("rate", [0.005, 0.2])
+def test_spikes_that_keep_coming_back_are_learned(rate, rng):
+    leaves = 10 + 0.1 * rng.normal(size=(5001, 2)) + 10 * (rng.random((5001, 1)) < rate)
+    outcome = PAIR.aggregate(leaves[1:])
+    base = np.column_stack([outcome[:, 0] + 0.1 * rng.normal(size=5000), np.full((5000, 2), 10)])
+    f = cc.OnlineReconciler(PAIR).run(base, leaves[:-1])
+    assert np.std((f.mean - outcome)[3000:, 0]) < 0.15
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.02])
+def test_intermittent_counts_keep_their_variance(rate, rng):
+    leaves = 1.0 * (rng.random((20_001, 2)) < rate)
+    f = cc.OnlineReconciler(PAIR).run(rate * rng.uniform(0.8, 1.2, (20_000, 3)) * [2, 1, 1], leaves[:-1])
+    assert_allclose(f.variance[2000:].mean(axis=0), PAIR.aggregate(leaves).var(axis=0), rtol=0.35)
+
+
+def test_dark_nights_do_not_narrow_the_days_intervals():
+    base, observed, outcome = stream(TREE, 3000)
+    day = np.arange(3001)[:, None] % 24 >= 12
+    f = cc.OnlineReconciler(TREE).run(base * day[1:], observed * day[:-1])
+    assert coverage_of(f, outcome)[500:][day[501:, 0]].mean() == pytest.approx(0.9, abs=0.02)
+
+
+def test_scattered_missing_observations_do_not_inflate_an_aggregates_variance(rng):
+    h = cc.Hierarchy.from_matrix(np.ones((1, 100)))
+    leaves = rng.normal(size=(10_001, 100))
+    outcome = h.aggregate(leaves[1:])
+    observed = np.where(rng.random((10_000, 100)) < 0.02, np.nan, leaves[:-1])
+    f = cc.OnlineReconciler(h).run(outcome + rng.normal(size=outcome.shape), observed)
+    assert f.variance[6000:, 0].mean() == pytest.approx(np.var((f.mean - outcome)[6000:, 0]), rel=0.2)
+
+
+def test_leaves_that_never_report_together_still_give_their_total_a_variance():
+    base, observed, _ = stream(PAIR, 200)
+    observed[::2, 0] = observed[1::2, 1] = np.nan
+    assert np.isfinite(cc.OnlineReconciler(PAIR).run(base, observed).variance[60:]).all()
+
+
+def test_intervals_widen_on_the_ticks_that_lack_a_good_forecast(rng):
+    _, observed, outcome = stream(PAIR, 8000)
+    base, missing = outcome + rng.normal(size=(8000, 3)) * [0.1, 1, 1], rng.random(8000) < 0.05
+    base[missing, 0] = np.nan
+    covered = coverage_of(cc.OnlineReconciler(PAIR).run(base, observed), outcome)[1000:, 0]
+    assert_allclose([covered[missing[1000:]].mean(), covered[~missing[1000:]].mean()], 0.9, atol=0.04)
+
+
+def test_empty_ticks_between_forecasts_change_nothing():
+    base, observed, _ = stream(TREE, 200, delay=2)
+    spaced = np.full((600, 8), np.nan)
+    spaced[::3] = base
+    f = cc.OnlineReconciler(TREE, horizon=6).run(spaced, np.repeat(observed, 3, axis=0))
+    assert_array_equal(f.variance[::3], cc.OnlineReconciler(TREE, horizon=2).run(base, observed).variance)
+
+
+def test_a_fleet_flags_a_bad_observation_through_the_two_halves():
+    r = cc.OnlineReconciler(PAIR, batch=2)
+    for first in (np.inf, 1):
+        r.observe([[first, 1], [1, 1]])
+        assert r.issue(np.ones((2, 3))).skipped.tolist() == [first > 1, False]

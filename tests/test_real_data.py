@@ -152,7 +152,14 @@ def test_proportions_equal_hierarchicalforecast(data, rule, level, rng):
     name = rule.replace("proportions_of", "proportion")
     peer = TopDown(name) if level is None else MiddleOut(level, name)
     expected = peer.fit_predict(h.summing_matrix.toarray(), base.T, tags, y_insample=history.T)["mean"].T
-    f = cc.reconcile(base, h, "middle_out" if level else "top_down", proportions=rule, history=history, level=level)
+    f = cc.reconcile(
+        base,
+        h,
+        "middle_out" if level else "top_down",
+        proportions=rule,
+        history=None if "forecast" in rule else history,
+        level=level,
+    )
     assert_close(f.mean, expected)
 
 

@@ -30,7 +30,8 @@ def test_a_hundred_million_ticks(settings):
         theta, _ = twins.one_shot(TREE, base[:-1], outcome[:-1], **settings)
         twins.assert_close(r.weights().theta, theta, 1e-8)
         twins.assert_close(f.mean[-1], twins.corrected(TREE, base[-1], theta), 1e-8)
-    assert (cc.evaluate(f, base, outcome, 10_000)["rrmse"] > 0).all()
+    fresh = cc.OnlineReconciler(TREE, **settings).run(base, observed)
+    assert np.std((f.mean - outcome)[10_000:]) < 1.01 * np.std((fresh.mean - outcome)[10_000:])
 
 
 def peak_of(work):

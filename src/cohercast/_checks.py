@@ -13,11 +13,13 @@ Integers: TypeAlias = NDArray[np.intp]
 DENSE_LIMIT = 2**30  # bytes in any one matrix that grows with the square of the problem
 
 
-def as_real(name: str, values: object) -> NDArray[Any]:
+def as_real(name: str, values: Any) -> NDArray[Any]:
     """View anything array-like as an array of real numbers, without copying where possible."""
     if type(values) is not np.ndarray:
         if getattr(values, "requires_grad", False):  # a torch tensor in a graph
-            values = values.detach()  # type: ignore[attr-defined]
+            values = values.detach()
+        if hasattr(values, "bfloat16") and str(values.dtype) == "torch.bfloat16":  # which NumPy lacks
+            values = values.float()
         if isinstance(values, np.ma.MaskedArray):
             values = np.where(np.ma.getmaskarray(values), np.nan, values.data)
     try:

@@ -17,10 +17,11 @@ cdef enum Row:  # how much of a row of input exists
     EMPTY, COMPLETE, GAPS
 
 cdef enum:  # entries of a model's counters
-    ROWS_SEEN, WILD_STREAK, TUNING_ROWS, MINT_ROWS, MINT_SQUARED_ROWS, MINT_DATA_WEIGHT
+    MINT_DATA_WEIGHT, MINT_ROWS, MINT_SQUARED_ROWS, ROWS_SEEN, TUNING_ROWS, PENDING, SKIPPED_OBSERVATION
+    WILD_STREAK, WILD_LAST, WILD_PEAK, WILD_TOLERANCE, GAPPY_ISSUES, ISSUES, LAST_OUTCOME_COMPLETE
 
 cdef enum:  # entries of a queue slot's scalars
-    SLOT_ROW, SLOT_ROW_VARIANCE, SLOT_INFLATION
+    SLOT_ROW, SLOT_ROW_VARIANCE, SLOT_INFLATION, SLOT_UNUSUAL
 
 
 cdef struct Sizes:
@@ -38,9 +39,11 @@ cdef struct Sizes:
 cdef struct StateOffsets:
     Py_ssize_t counters, rows, gram, cross, window
     Py_ssize_t base_mse, base_mse_weight
-    Py_ssize_t variance, recent_variance, deviation, variance_weight, correlation
+    Py_ssize_t variance, recent_variance, deviation, variance_weight  # end to end
+    Py_ssize_t correlation
     Py_ssize_t loss, mixture, shares
     Py_ssize_t moments, squared_moments
+    Py_ssize_t missed, gap_trackers  # these come last, and are not touched while there are no gaps
 
 
 cdef struct SlotOffsets:
@@ -53,7 +56,6 @@ cdef struct Options:
     Py_ssize_t delay, update_every
     double scale_forgetting, variance_forgetting
     double probation  # wild rows in a row that make a lasting change
-    double overlap  # learned rows that share an outcome period
 
 
 cdef struct Operator:  # a matrix, as compressed sparse rows and, where that is faster, dense and transposed
@@ -74,6 +76,9 @@ cdef struct Tick:  # one model's tick, as it passes from stage to stage
     Py_ssize_t member
     Row outcome, issued
     bint on_schedule, learns
+    bint unusual, past_unusual  # issued with gaps, in a stream where most forecasts are complete
+    bint correlates  # an outcome with gaps that the correlations still learn from
+    double pending  # forecasts awaiting their outcomes, whose errors therefore overlap
     long long rows_seen
     double surprise, weight, data_weight, row_variance, inflation, past_inflation
     double* error  # nodes: outcome less base, 0 where unknown

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import click
 import cohercast as cc
 from cohercast.cli import shared
 from cohercast.frames import batch, files, hierarchies
-from cohercast.frames.columns import Frame, interval_levels
+from cohercast.frames.columns import interval_levels
 from cohercast.frames.replay import Replay
 from cohercast.frames.resuming import StateFile
 
@@ -33,6 +34,7 @@ def run(
     split = {name: options.pop(name) for name in ("proportions", "middle_level")}
     nonnegative = options.pop("nonnegative") or None
     shared.check_outputs([forecasts, hierarchy, actuals, fitted], [output, state, report])
+    shared.require_ending(output, ".csv", ".parquet")
     pages = cc.report if report else None
     if method == "online":
         shared.refuse_options("is for the batch methods; choose one with --method", fitted=fitted, **split)
@@ -54,13 +56,10 @@ def run(
             )
         return
 
-    horizon, known, level = (
-        given.pop("horizon", None),
-        actuals and files.read(actuals, dialect),
-        interval_levels(levels or _LEVELS),
-    )
+    horizon, known = given.pop("horizon", None), actuals and files.read(actuals, dialect)
+    level = interval_levels(levels or _LEVELS)
     with StateFile(state) as saved:
-        replay = saved.resume(lambda resumed: Replay(frame, structure, models or None, horizon, known, resumed, given))
+        replay = saved.resume(partial(Replay, frame, structure, models or None, horizon, known), given)
         if not replay.shape[0]:
             click.echo(
                 f"cohercast: every forecast in {forecasts} was reconciled in an earlier run; nothing was written",
@@ -76,7 +75,7 @@ def run(
                 report, pages.reconciliation_page(results, replay.horizons.tolist(), weights, replay.delay)
             )
         saved.commit(replay.reconciler)  # last, so that a run killed before this can simply be repeated
-    _say_what_happened(frame, len(table), saved.repeated)
+    _say_what_happened(replay, len(table), saved.repeated)
 
 
 def _replay(replay: Replay, trace: bool) -> dict[str, tuple[list[int], list[Any]]]:
@@ -110,11 +109,13 @@ def _write(table: Any, output: Path | None) -> None:
         sys.stdout.flush()
 
 
-def _say_what_happened(frame: Frame, written: int, repeated: bool) -> None:
-    if repeated:
-        click.echo(
-            "cohercast: this batch was learned already; its forecasts were written again and the state left alone",
-            err=True,
-        )
-    if skipped := len(frame.table) - written:
-        click.echo(f"cohercast: left out {skipped:,} rows that an earlier run reconciled", err=True)
+def _say_what_happened(replay: Replay, written: int, repeated: bool) -> None:
+    skipped = len(replay.frame.table) - written
+    notes = {
+        "these cutoffs were learned already; their output was written again, and the state left as it was": repeated,
+        f"left out {skipped:,} rows that an earlier run reconciled": skipped,
+        "nothing was learned, as there are no actual values up to the cutoff; see --actuals": replay.learned_nothing,
+    }
+    for note, applies in notes.items():
+        if applies:
+            click.echo(f"cohercast: {note}", err=True)

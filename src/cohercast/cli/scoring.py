@@ -21,6 +21,7 @@ def run(
     sources: tuple[Path, ...], json_path: Path | None, instances: Path | None, report: Path | None, **options: Any
 ) -> None:
     shared.check_outputs([*sources, options["series"]], [json_path, instances, report])
+    shared.require_ending(instances, ".parquet")
     pages, source = cc.report if report else None, _open(sources, options)
     summary, samples, rng = cc.Summary(), [], np.random.default_rng(0)
     with ExitStack() as stack:

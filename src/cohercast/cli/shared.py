@@ -29,6 +29,11 @@ def check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None])
         taken.add(path.resolve())
 
 
+def require_ending(path: Path | None, *endings: str) -> None:
+    if path is not None and path.suffix.lower() not in endings:
+        raise ValueError(f"cannot write {path}: its name must end in {' or '.join(endings)}")
+
+
 def refuse_options(reason: str, **options: Any) -> None:
     for name, value in options.items():
         if value not in (None, (), ""):

@@ -12,7 +12,7 @@ from cohercast.predictability.results import Scores, ratio
 
 
 def drift(scores: Scores, every: int | None = None, channels: Sequence[Any] | None = None) -> Table:
-    """Mean scores for each channel and stretch of origins, from a scan with time on axis 0.
+    """Mean scores for each channel and stretch of origins, from a scan, or from scores with windows on axis 0.
 
     Parameters
     ----------
@@ -27,7 +27,7 @@ def drift(scores: Scores, every: int | None = None, channels: Sequence[Any] | No
     >>> table["origin"], table["channel"]
     (array([  0,   0, 500, 500]), array([0, 1, 0, 1]))
     """
-    scores = scores.compute()
+    scores = scores.origins_first().compute()
     if scores.scp.ndim == 0 or scores.scp.size == 0:
         raise ValueError("drift needs scores with an axis of origins, such as a scan's")
     origins, count = len(scores.scp), prod(scores.scp.shape[1:])

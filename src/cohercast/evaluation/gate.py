@@ -12,6 +12,7 @@ from cohercast._checks import Floats, real_number
 from cohercast._tables import Table, cell
 from cohercast.evaluation.quantities import key
 from cohercast.evaluation.summary import Summary
+from cohercast.evaluation.tally import Bootstrap, mean_of, paired
 
 _SMALLEST_PART = 0.01  # of the overall error; a band or stratum below it is judged against this much
 
@@ -64,20 +65,21 @@ def compare(before: Summary, after: Summary, tolerance: float = 0.01, level: flo
             rows.append(_row(model, "absent from the new run", old.mean(key(i, "mse")), math.nan, "worse"))
             continue
         j = after.model_names.index(model)
-        counts = old.count(key(i, "mse")), new.count(key(j, "mse"))
-        if counts[1] < counts[0]:
-            rows.append(_row(model, "instances forecast", *counts, "worse"))
-        for (where, was), (_, now) in zip(_parts(before, i), _parts(after, j), strict=True):
-            if was[:, 1].any() and now[:, 1].any():
-                means = (float(was[:, 0].sum() / was[:, 1].sum()), float(now[:, 0].sum() / now[:, 1].sum()))
-                change, lower, upper = bootstrap.interval(
-                    operator.sub, now, was, level=1 - 2 * (1 - level) / max(checks, 2)
-                )
+        counts = [tally.cells[:, :, tally.index[key(at, "mse")], 1] for tally, at in ((old, i), (new, j))]
+        if (counts[1] < counts[0]).any():
+            rows.append(_row(model, "instances forecast", counts[0].sum(), np.minimum(*counts).sum(), "worse"))
+        for (where, *first), (_, *second) in zip(_parts(before, i), _parts(after, j), strict=True):
+            was, now = paired(old, first[0], new, second[0], first[1])
+            if was[:, 1].any():
+                means = float(mean_of(was.sum(axis=0))), float(mean_of(now.sum(axis=0)))
+                change, noise = means[1] - means[0], _noise(bootstrap, was, now, 1 - 2 * (1 - level) / max(checks, 2))
                 allowed = (tolerance + 1e-9) * max(means[0], _SMALLEST_PART * old.mean(key(i, "mse")))
-                worse, better = change > allowed and not lower <= 0, change < -allowed and not upper >= 0
+                matters = abs(change) > allowed and not abs(change) <= noise
                 rows.append(
-                    _row(model, where, *means, "worse" if worse else "better" if better else "same", upper - change)
+                    _row(model, where, *means, "same" if not matters else "worse" if change > 0 else "better", noise)
                 )
+    if not rows:
+        raise ValueError("there is nothing to compare: no model of the first run was scored on any window")
     for j, model in enumerate(after.model_names):
         if model not in before.model_names:
             rows.append(_row(model, "overall", math.nan, new.mean(key(j, "mse")), "new"))
@@ -101,13 +103,27 @@ def _require_comparable(before: Summary, after: Summary) -> None:
             )
 
 
-def _parts(summary: Summary, model: int) -> Iterator[tuple[str, Floats]]:
-    timed = summary._filled()[0]
-    yield "overall", timed.pairs(key(model, "mse"))
+def _parts(summary: Summary, model: int) -> Iterator[tuple[str, Any, Any]]:
+    """Each part's name, quantity and stratum."""
+    yield "overall", key(model, "mse"), None
     for s, name in enumerate(summary.stratum_names):
-        yield f"SCP {name}", timed.pairs(key(model, "mse"), s)
+        yield f"SCP {name}", key(model, "mse"), s
     for b, name in enumerate(summary.settings["bands"]):
-        yield f"band {name}", timed.pairs(key(model, "error", b))
+        yield f"band {name}", key(model, "error", b), None
+
+
+def _noise(bootstrap: Bootstrap, was: Floats, now: Floats, level: float) -> float:
+    """How far the mean change could stray by chance; NaN if that cannot be told.
+
+    A change that is concentrated in time would pass for its own noise, so each stretch's is first
+    capped at what the typical stretch, and the largest change in the other direction, make plausible.
+    """
+    changes = now[:, 0] - was[:, 0]
+    against = np.max(-np.sign(changes.sum()) * changes)
+    cap = max(2 * against, 3 * np.median(np.abs(changes[was[:, 1] > 0])))
+    capped = np.column_stack([np.clip(changes, -cap, cap), was[:, 1]])
+    estimate, _, upper = bootstrap.interval(operator.pos, capped, level=level)
+    return upper - estimate
 
 
 def _row(model: str, where: str, was: float, now: float, verdict: str, noise: float = math.nan) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from cohercast._files import replacing
 from cohercast._tables import Table
 from cohercast.evaluation import quantities, result_json
 from cohercast.evaluation.quantities import CORRELATIONS, key
-from cohercast.evaluation.tally import Bootstrap, Tally
+from cohercast.evaluation.tally import Bootstrap, Tally, paired
 from cohercast.predictability import jobs
 from cohercast.predictability.results import Scores, ratio
 from cohercast.predictability.scoring import Forecasts, score
@@ -101,9 +101,11 @@ class Summary:
         """
         if differenced is not None and differenced.scp.shape != scores.scp.shape:
             raise ValueError(f"differenced has shape {differenced.scp.shape}, but scores {scores.scp.shape}")
+        spacing = max(1, scores.stride // self.settings["stride"])
+        scores, differenced = scores.origins_first(), differenced and differenced.origins_first()
         shape = scores.scp.shape or (1,)
         first = np.asarray(self._next if start is None else start)
-        positions = first + np.arange(shape[0]) if first.ndim == 0 else first
+        positions = first + spacing * np.arange(shape[0]) if first.ndim == 0 else first
         if positions.dtype.kind not in "iu" or positions.shape != shape[:1] or positions.min(initial=0) < 0:
             raise ValueError(f"start must be a window's number, from 0 up, or one for each of the {shape[0]} windows")
         if jobs.is_lazy(scores.scp):
@@ -222,6 +224,7 @@ class Summary:
     ) -> tuple[float, float, float]:
         """(estimate, lower, upper) of one model's mean "mse", "nmse" or "lur" less another's, on paired windows.
 
+        Stretches of time in which only one has some forecasts are left out.
         `stratum` keeps one bin of SCP, 0 being the hardest.
         """
         for model in (first, second):
@@ -230,9 +233,8 @@ class Summary:
         if score not in ("mse", "nmse", "lur"):
             raise ValueError(f"score must be 'mse', 'nmse' or 'lur', not {score!r}")
         stratum = None if stratum is None else whole_number("stratum", stratum, 0, self.settings["strata"] - 1)
-        pairs = (
-            self._filled()[0].pairs(key(self.model_names.index(model), score), stratum) for model in (first, second)
-        )
+        timed, (a, b) = self._filled()[0], (key(self.model_names.index(model), score) for model in (first, second))
+        pairs = paired(timed, a, timed, b, stratum)
         return self._bootstrap().interval(operator.sub, *pairs, level=_level(level))
 
     @property

@@ -50,6 +50,14 @@ def mean_of(pairs: Floats) -> Floats:
     return np.asarray(pairs[..., 0] / np.where(pairs[..., 1] > 0, pairs[..., 1], np.nan))
 
 
+def paired(first: Tally, name: str, second: Tally, other: str, stratum: int | None) -> tuple[Floats, Floats]:
+    """Two quantities' `pairs`, over only the cells where both have as many instances."""
+    strata = slice(None) if stratum is None else slice(stratum, stratum + 1)
+    a, b = first.cells[:, strata, first.index[name]], second.cells[:, strata, second.index[other]]
+    alike = a[..., 1:] == b[..., 1:]
+    return (a * alike).sum(axis=1), (b * alike).sum(axis=1)
+
+
 class Bootstrap:
     """A circular block bootstrap over stretches, in runs long enough to hold windows that overlap."""
 

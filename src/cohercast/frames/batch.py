@@ -22,6 +22,7 @@ from cohercast.frames.columns import (
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.batch import NEED_RESIDUALS, fit
 from cohercast.reconciliation.forecast import Forecast, StudentForecast
+from cohercast.reconciliation.proportions import RULES
 
 
 class Aligned:
@@ -70,7 +71,7 @@ def reconcile(
     frame : data frame of ``unique_id``, ``ds``, perhaps ``cutoff``, and one column a model
     S_df, tags : Nixtla's summing matrix and levels; or a `Hierarchy` in place of both
     fitted : data frame of ``unique_id``, ``ds``, ``y`` and each model's fitted values, optional
-        Gives the residuals and the history. With cutoffs, each uses only what was known by then.
+        Gives the residuals and the history. Only rows from before the forecasts, or up to their cutoff, are used.
     level : list of percentages, optional
     middle_level : str, optional
         The level that middle_out keeps. `options` go to `cohercast.fit`.
@@ -115,17 +116,19 @@ class Reconciled:
     def _forecast(self, model: str, with_variance: bool) -> Forecast:
         """One result for all cutoffs, each fitted on what was known by then."""
         ahead, past, hierarchy = self._ahead, self._past, self._hierarchy
-        base, inputs = ahead.values(model), {} if self._history is None else {"history": self._history}
+        base, inputs = ahead.values(model), {}
+        if self._history is not None and self._options.get("proportions", RULES[0]) != RULES[0]:
+            inputs["history"] = self._history
         for row, node in np.argwhere(np.isnan(base)):
             raise ValueError(
                 f"{ahead.frame.source}, column {model!r} has no forecast of {hierarchy.nodes[node]!r} for "
                 f"{ahead.label(row, TIME)}; batch methods need every node's"
             )
         if with_variance or self._method in NEED_RESIDUALS:
-            if past is None or model not in past.frame.names:
+            if past is None or self._history is None or model not in past.frame.names:
                 needs = "intervals need" if with_variance else f"{self._method} needs"
                 raise ValueError(f"the model {model!r} has no fitted values, which {needs}")
-            inputs["residuals"] = inputs["history"] - past.values(model)
+            inputs["residuals"] = self._history - past.values(model)
         mean, variance = np.empty(base.shape), np.full(base.shape, np.nan)
         for part, known in _without_leakage(ahead, past):
             seen: Any = {name: values[known] for name, values in inputs.items()}
@@ -144,7 +147,10 @@ def _without_leakage(ahead: Aligned, past: Aligned | None) -> Iterator[tuple[sli
         return
     require_one_kind(ahead.times, past.times)
     if ahead.cutoff is None:
-        yield slice(None), slice(None) if past.cutoff is None else np.flatnonzero(past.cutoff == past.cutoff[-1])
+        latest = True if past.cutoff is None else past.cutoff == past.cutoff[-1]
+        if not len(known := np.flatnonzero(latest & (past.time < ahead.time[0]))):
+            raise ValueError(f"{past.frame.source} has 0 rows before the first forecast, for {ahead.label(0, TIME)}")
+        yield slice(None), known
         return
     if past.cutoff is None:
         first, last = np.zeros(len(ahead.cutoff), int), np.searchsorted(past.time, ahead.cutoff, side="right")

@@ -15,9 +15,10 @@ from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.residuals import LARGEST_VALUE
 
 ID, TIME, CUTOFF, TARGET = "unique_id", "ds", "cutoff", "y"
-INTERVAL = re.compile(r"-(lo|hi)-\d+(\.\d+)?$")
+_NOT_A_MODEL = re.compile(r"-(lo|hi)-\d+(\.\d+)?$|^__index_level_")
 PANEL_LIMIT = 2**33  # bytes in one aligned array
 
+WHOLE, LOCAL, ZONED = "whole numbers", "times without a zone", "times with a zone"
 Row = int | np.integer[Any]
 
 
@@ -36,7 +37,7 @@ class Times(NamedTuple):
 
     coded: Coded
     stamps: NDArray[np.int64]
-    dated: bool
+    kind: str  # WHOLE, LOCAL or ZONED
 
 
 def encode(array: Any) -> Coded:
@@ -45,7 +46,7 @@ def encode(array: Any) -> Coded:
     if pa.types.is_dictionary(array.type):  # only the categories that occur
         used = array.indices.dictionary_encode()
         return Coded(used.indices.to_numpy(), array.dictionary.take(used.dictionary))
-    encoded = (array.storage if isinstance(array, pa.ExtensionArray) else array).dictionary_encode()
+    encoded = array.dictionary_encode()
     return Coded(encoded.indices.to_numpy(), encoded.dictionary)
 
 
@@ -54,9 +55,14 @@ class Frame:
 
     def __init__(self, native: Any, source: str, lines: Integers | range | None = None) -> None:
         try:
-            self.table = nw.from_native(native, eager_only=True)
+            self.table = nw.from_native(
+                native.infer_objects() if hasattr(native, "infer_objects") else native, eager_only=True
+            )
         except TypeError:
-            raise TypeError(f"{source} must be a pandas, Polars or Arrow table, not {type(native).__name__}") from None
+            raise TypeError(
+                f"{source} must be a pandas, Polars or Arrow table, not {type(native).__name__}; collect a lazy "
+                "one first"
+            ) from None
         self.source, self.lines, self.names = source, lines, list(self.table.columns)
         if not len(self.table):
             raise ValueError(f"{source} has no rows")
@@ -70,7 +76,9 @@ class Frame:
 
     def column(self, name: str) -> Any:
         if name not in self.names:
-            raise ValueError(f"{self.source} has no column {name!r}; its columns are {shorten(self.names)}")
+            raise ValueError(
+                f"{self.source} has no column {name!r}; apart from any index, it has {shorten(self.names)}"
+            )
         return self.table.get_column(name)
 
     def coded(self, name: str) -> Coded:
@@ -78,6 +86,10 @@ class Frame:
             array = self.column(name).to_arrow()
         except pa.ArrowException:
             raise ValueError(f"{self.source}, column {name!r} mixes values of different types") from None
+        if isinstance(array.type, pa.BaseExtensionType):
+            raise ValueError(
+                f"{self.source}, column {name!r} holds {array.type}; convert periods with .dt.to_timestamp()"
+            )
         if array.null_count:
             raise ValueError(f"{self.place(name, pc.index(array.is_null(), True).as_py())} is empty")
         return encode(array)
@@ -98,13 +110,13 @@ class Frame:
         distinct, kind = coded.distinct, coded.distinct.type
         try:
             if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-                return Times(coded, distinct.cast(pa.int64()).to_numpy(), False)
+                return Times(coded, distinct.cast(pa.int64()).to_numpy(), WHOLE)
             stamps = distinct.cast(pa.timestamp("us", getattr(kind, "tz", None))).cast(pa.int64())
         except pa.ArrowException as error:
             raise ValueError(
                 f"{self.source}, column {name!r} must hold dates, times or whole numbers: {error}"
             ) from None
-        return Times(coded, stamps.to_numpy(), True)
+        return Times(coded, stamps.to_numpy(), ZONED if getattr(kind, "tz", None) else LOCAL)
 
     def nodes(self, hierarchy: Hierarchy, require: Iterable[Any]) -> Integers:
         """Each row's position among the hierarchy's nodes."""
@@ -126,14 +138,16 @@ class Frame:
         else:
             numeric = (name for name, dtype in self.table.schema.items() if dtype.is_numeric())
             models = [
-                name for name in numeric if name not in (ID, TIME, CUTOFF, TARGET) and not INTERVAL.search(str(name))
+                name
+                for name in numeric
+                if name not in (ID, TIME, CUTOFF, TARGET) and not _NOT_A_MODEL.search(str(name))
             ]
         if required and not models:
             raise ValueError(f"{self.source} has no column of forecasts; its columns are {shorten(self.names)}")
         return models
 
-    def refuse_repeats(self, cells: Integers, size: int, keys: Sequence[str]) -> NDArray[np.bool_]:
-        """No two rows may fill one cell of an aligned array; return which cells are filled."""
+    def refuse_repeats(self, cells: Integers, size: int, keys: Sequence[str]) -> None:
+        """No two rows may fill one cell of an aligned array."""
         filled = np.zeros(size, bool)
         filled[cells] = True
         if np.count_nonzero(filled) < len(cells):
@@ -144,14 +158,11 @@ class Frame:
                 "(" + ", ".join(f"{key} {coded.label(row)}" for key, coded in columns.items()) + ")"
                 for row in repeats[:5]
             )
+            remedy = "convert local times with daylight saving to UTC, or else " * (TIME in keys or ID not in keys)
             raise ValueError(
                 f"{self.place(keys[-1], repeats[0])} repeats an earlier row, as do {len(repeats):,} in all: "
-                f"{', '.join(shown)}"
-                f"{', ...' * (len(repeats) > 5)}. If these are local times at a daylight-saving change, convert "
-                "them to UTC; "
-                "otherwise remove the repeats"
+                f"{', '.join(shown)}{', ...' * (len(repeats) > 5)}; {remedy}remove the repeats"
             )
-        return filled
 
     def scatter(self, name: str, target: Floats, cells: Integers) -> None:
         """Put a column's known values in `target`. Rows that share a cell must agree."""
@@ -194,8 +205,8 @@ def shorten(names: Sequence[Any]) -> str:
 
 
 def require_one_kind(*columns: Times) -> None:
-    if len({times.dated for times in columns}) > 1:
-        raise ValueError("some times are dates and others are whole numbers; give them all one way")
+    if len(kinds := sorted({times.kind for times in columns})) > 1:
+        raise ValueError(f"there are both {' and '.join(kinds)}; give all times one way")
 
 
 def interval_levels(level: Iterable[float] | float | None) -> list[float]:

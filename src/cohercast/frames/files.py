@@ -23,8 +23,10 @@ EDGE_COLUMNS = ("parent", "child")
 _PARQUET = (".parquet", ".pq")
 _ROWS_FOR_HEADER = 64
 _AS_TEXT = """(
-    ?, encoding = ?, header = false, all_varchar = true, null_padding = true, parallel = false, hive_partitioning = false
+    ?, encoding = ?, quote = '"', escape = '"', comment = '', hive_partitioning = false,
+    header = false, all_varchar = true, null_padding = true, parallel = false
 )"""
+_ESCAPED = r"^'([=+\-@])"
 _FORMULA = r"^[=+\-@\t\r]"
 
 
@@ -37,10 +39,21 @@ class Dialect:
     date_format: str | None = None
     names: Mapping[str, str] = field(default_factory=dict)
 
-    def rename(self, columns: list[str]) -> list[str]:
+    def rename(self, columns: list[str], path: Path, timed: bool) -> list[str]:
+        chosen = {_folded(given): name for given, name in self.names.items()}
         known = {_folded(name): name for name in (ID, TIME, CUTOFF, TARGET, *EDGE_COLUMNS)}
-        known |= {_folded(given): name for given, name in self.names.items()}
-        return [name if (new := known.get(_folded(name), name)) in columns else new for name in columns]
+        renamed = [
+            chosen.get(_folded(name)) or (name if (new := known.get(_folded(name), name)) in columns else new)
+            for name in columns
+        ]
+        for given, name in self.names.items():
+            if timed and _folded(given) not in map(_folded, columns) and (name != TARGET or name in renamed):
+                raise ValueError(f"{path} has no column {given!r}")
+            if renamed.count(name) > 1:
+                raise ValueError(
+                    f"{path} has both {given!r} and {name!r}, which would mean the same; remove or rename one"
+                )
+        return _distinct(path, renamed)
 
 
 def read(path: Path, dialect: Dialect, timed: bool = True) -> Frame:
@@ -48,12 +61,14 @@ def read(path: Path, dialect: Dialect, timed: bool = True) -> Frame:
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
     with _naming(path):
-        return _read_parquet(path, dialect) if path.suffix.lower() in _PARQUET else _read_csv(path, dialect, timed)
+        return (
+            _read_parquet(path, dialect, timed) if path.suffix.lower() in _PARQUET else _read_csv(path, dialect, timed)
+        )
 
 
-def _read_parquet(path: Path, dialect: Dialect) -> Frame:
+def _read_parquet(path: Path, dialect: Dialect, timed: bool) -> Frame:
     table = pq.ParquetFile(path).read()
-    table = table.rename_columns(_distinct(path, dialect.rename(table.column_names)))
+    table = table.rename_columns(dialect.rename(table.column_names, path, timed))
     if ID in table.column_names:  # pandas saved its index
         table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
     return Frame(table, str(path), range(1, len(table) + 1))
@@ -64,7 +79,7 @@ def _read_csv(path: Path, dialect: Dialect, timed: bool) -> Frame:
     arguments = [glob.escape(str(path.resolve())), dialect.encoding]
     with _connection() as connection:
         cells = connection.sql(f"from read_csv{_AS_TEXT}", params=arguments).to_arrow_table()
-        columns, lines = _under_header(path, cells, dialect)
+        columns, lines = _under_header(path, cells, dialect, timed)
 
         def place(column: str, row: int) -> str:
             return f"{path}, column {column!r}, row {lines[row]}"
@@ -78,7 +93,7 @@ def _read_csv(path: Path, dialect: Dialect, timed: bool) -> Frame:
             timing = [next((name for name in columns if spellings.looks_dated(columns[name])), next(iter(columns)))]
         if "" not in timing:
             columns.pop("", None)  # a saved index
-        keys = {name: pc.utf8_trim_whitespace(columns[name]) for name in (ID, *EDGE_COLUMNS) if name in columns}
+        keys = {name: _as_key(columns[name]) for name in (ID, *EDGE_COLUMNS) if name in columns}
         rest = {name: cells for name, cells in columns.items() if name not in (*timing, *keys)}
         numeric = {name: cells for name, cells in rest.items() if name == TARGET or spellings.looks_numeric(cells)}
         columns |= keys | spellings.numbers(numeric, dialect.decimal, separator, place)
@@ -113,6 +128,12 @@ def write(table: pa.Table, path: Path) -> None:
             )
 
 
+def _as_key(cells: Any) -> Any:
+    """Without padding, or the apostrophe that `write` adds."""
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.replace_substring_regex(cells, _ESCAPED, r"\1") if pc.any(pc.starts_with(cells, "'")).as_py() else cells
+
+
 def _for_spreadsheets(column: Any) -> Any:
     if pa.types.is_floating(column.type):
         return pc.if_else(pc.is_nan(column), None, column)
@@ -127,7 +148,7 @@ def _for_spreadsheets(column: Any) -> Any:
     return column
 
 
-def _under_header(path: Path, cells: pa.Table, dialect: Dialect) -> tuple[dict[str, Any], Any]:
+def _under_header(path: Path, cells: pa.Table, dialect: Dialect, timed: bool) -> tuple[dict[str, Any], Any]:
     """The named columns, and each row's number. Title rows are those above the first that is as full as most."""
     filled = np.array([~pc.utf8_is_space(column).fill_null(True).to_numpy() for column in cells.columns]).reshape(
         cells.num_columns, -1
@@ -143,7 +164,7 @@ def _under_header(path: Path, cells: pa.Table, dialect: Dialect) -> tuple[dict[s
     names: list[str] = []
     columns = []
     for i, column in enumerate(cells.columns):
-        name = (column[int(header)].as_py() or "").strip()
+        name = re.sub(_ESCAPED, r"\1", (column[int(header)].as_py() or "").strip())
         if name or (filled[i, rows].any() and not names):
             names.append(name)
             columns.append(column[header + 1 :] if len(rows) == len(column) - header - 1 else column.take(rows))
@@ -154,7 +175,7 @@ def _under_header(path: Path, cells: pa.Table, dialect: Dialect) -> tuple[dict[s
             )
     if not len(rows):
         raise ValueError(f"{path} has no rows under its header")
-    return dict(zip(_distinct(path, dialect.rename(names)), columns, strict=True)), rows + 1
+    return dict(zip(dialect.rename(names, path, timed), columns, strict=True)), rows + 1
 
 
 def _distinct(path: Path, names: list[str]) -> list[str]:

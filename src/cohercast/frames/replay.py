@@ -13,6 +13,7 @@ from cohercast.frames.columns import (
     TARGET,
     TIME,
     Frame,
+    Times,
     interval_quantiles,
     require_one_kind,
     shorten,
@@ -26,7 +27,6 @@ from cohercast.reconciliation.online import OnlineReconciler
 _NOTE = "frames"
 _CHUNK_VALUES = 2**18
 _CALL_VALUES = 2000  # empty forecasts that cost as much as one more call
-_BATCHES_KEPT = 1000
 
 
 def progress_of(reconciler: OnlineReconciler) -> Progress:
@@ -58,28 +58,17 @@ class Replay:
         self.frame, self.models = frame, frame.models(models)
         self._progress = None if resumed is None else progress_of(resumed)
         if resumed is not None and self._progress is not None:
-            if not same_sums(hierarchy, resumed.hierarchy):
-                raise ValueError("the hierarchy differs from the saved state's; start a new state for it")
-            if set(self.models) != set(self._progress.models):
-                raise ValueError(
-                    f"{frame.source} has the models {shorten(self.models)}, but the saved state "
-                    f"{shorten(self._progress.models)}"
-                )
-            for name, value in settings.items():
-                if getattr(resumed.settings, name) != value:
-                    raise ValueError(f"the saved state has {name}={getattr(resumed.settings, name)!r}, not {value!r}")
+            self._require_same(resumed, self._progress, hierarchy, settings)
             hierarchy, self.models = resumed.hierarchy, self._progress.models
-        self.hierarchy = hierarchy
+        self.hierarchy, self._leaves = hierarchy, hierarchy._leaf_positions
         self.schedule = schedule = Schedule(frame, horizon, self._progress, 0 if resumed is None else resumed.ticks)
 
-        ahead = schedule.due_of_row - schedule.issue_ticks[schedule.issue_of_row]
+        ahead = schedule.ahead
         present = np.flatnonzero(np.bincount(ahead)).tolist()
-        self.reconciler = resumed or OnlineReconciler(hierarchy, present, batch=len(self.models), **settings)
-        self.horizons = np.array(self.reconciler.settings.horizons)
-        if unknown := sorted(set(present) - set(self.horizons.tolist())):
-            raise ValueError(
-                f"{frame.source} has forecasts {unknown[0]} ticks ahead, which the saved state has no weights for"
-            )
+        self.reconciler = r = resumed or OnlineReconciler(hierarchy, present, batch=len(self.models), **settings)
+        if not set(present) <= set(r.settings.horizons):
+            r._adopt(r._state.with_horizons(tuple(sorted({*present, *r.settings.horizons}))), r.notes)
+        self.horizons = np.array(r.settings.horizons)
         place_of = np.zeros(self.horizons.max() + 1, np.intp)
         place_of[self.horizons] = np.arange(len(self.horizons))
 
@@ -95,12 +84,23 @@ class Replay:
         self.base = np.full(self.shape, np.nan)
         for m, model in enumerate(self.models):
             self.base.reshape(-1)[m * self._per_model :][self._cells] = schedule.rows(frame.numbers(model))
+        if size and not any((~np.isnan(part[..., self._leaves])).all(axis=-1).any() for part in self.base):
+            raise ValueError(
+                f"{frame.source} has no cutoff and time with a forecast for every leaf; give all series the "
+                "same cutoffs"
+            )
         self._actuals = self._gather_actuals(nodes, actuals)
+
+    @property
+    def learned_nothing(self) -> bool:
+        """Whether an earlier run's forecasts fell due here, and no value was there for any of them."""
+        due = self._actuals[: self.schedule.issue_ticks[-1] + 1, self._leaves]
+        return self._progress is not None and len(due) >= self.horizons.min() and bool(np.isnan(due).all())
 
     def run(self, watch: Callable[[int], None] | None = None, least_pieces: int = 1) -> None:
         """`watch` hears how many cutoffs are done after each piece."""
         issues, r = self.schedule.issue_ticks, self.reconciler
-        leaves = self._actuals[:, self.hierarchy._positions[self.hierarchy.aggregation_matrix.shape[0] :]]
+        leaves = self._actuals[:, self._leaves]
         observed = np.repeat(leaves[:, None], len(self.models), axis=1)
         self._results, start, done = np.empty((3, *self.shape)), r.ticks, 0
         for first, last in self._pieces(least_pieces):
@@ -118,7 +118,9 @@ class Replay:
             if watch is not None:
                 watch(last)
         if len(issues):
-            self._note_progress(leaves[r.ticks - start :], start)
+            pending = leaves[r.ticks - start :]
+            known = np.where(np.isnan(pending), None, pending).tolist()  # type: ignore[call-overload]
+            r.notes[_NOTE] = vars(self.schedule.progress(self.models, known))
 
     def result(self, levels: Sequence[float]) -> Any:
         """The frame's fresh rows, with the reconciled columns added."""
@@ -144,7 +146,7 @@ class Replay:
         """(forecast, base, outcome), each (cutoffs, horizons, nodes)."""
         context = (self.hierarchy, self.reconciler.settings.nonnegative, ("horizon",))
         due = self.schedule.issue_ticks[:, None] + self.horizons
-        leaves = self._actuals[:, self.hierarchy._positions[self.hierarchy.aggregation_matrix.shape[0] :]]
+        leaves = self._actuals[:, self._leaves]
         outcome = np.vstack(
             [
                 np.where(np.isnan(self._actuals), self.hierarchy.aggregate(leaves), self._actuals),
@@ -161,22 +163,22 @@ class Replay:
         """(ticks, nodes), from earlier frames, this one, and any separate frame of actual values."""
         schedule, count = self.schedule, len(self.hierarchy.nodes)
         values = np.full((schedule.length, count), np.nan)
+
+        def first_cells(times: Times) -> Integers:
+            """Negative for rows that are past, or beyond the last forecast."""
+            ticks = schedule.ticks_of(times.stamps)
+            return (np.where(ticks < schedule.length, ticks, -1) * count)[times.coded.codes]
+
         if self._progress is not None and self._progress.actuals:
-            leaves = self.hierarchy._positions[self.hierarchy.aggregation_matrix.shape[0] :]
-            values[: len(self._progress.actuals), leaves] = np.array(self._progress.actuals, float)
+            values[: len(self._progress.actuals), self._leaves] = np.array(self._progress.actuals, float)
         if TARGET in self.frame.names:
-            ticks = schedule.ticks_of(schedule.times.stamps) * count
-            self.frame.scatter(TARGET, values, ticks[schedule.times.coded.codes] + nodes)
+            self.frame.scatter(TARGET, values, first_cells(schedule.times) + nodes)
         elif actuals is None:
             raise ValueError(f"{self.frame.source} has no column {TARGET!r} to learn from, and no actuals are given")
         if actuals is not None:
             times = actuals.times(TIME)
             require_one_kind(times, schedule.times)
-            actuals.scatter(
-                TARGET,
-                values,
-                (schedule.ticks_of(times.stamps) * count)[times.coded.codes] + actuals.nodes(self.hierarchy, ()),
-            )
+            actuals.scatter(TARGET, values, first_cells(times) + actuals.nodes(self.hierarchy, ()))
         return values
 
     def _pieces(self, least: int) -> Iterator[tuple[int, int]]:
@@ -189,13 +191,16 @@ class Replay:
         starts = [0, *(np.flatnonzero(splits) + 1).tolist()]
         yield from zip(starts, [*starts[1:], len(issues)], strict=True)
 
-    def _note_progress(self, pending: Floats, start: int) -> None:
-        schedule, done = self.schedule, self.reconciler.ticks - start
-        earlier = [] if self._progress is None else self._progress.batches
-        progress = Progress(self.models, schedule.times.dated, schedule.horizon, int(schedule.new_keys[-1]))
-        progress.times = schedule.stamps[max(done - schedule.first_tick, 0) :].tolist()
-        progress.first_tick = start + max(done, schedule.first_tick)
-        progress.actuals = np.where(np.isnan(pending), None, pending).tolist()  # type: ignore[call-overload]
-        progress.runs += 0 if self._progress is None else self._progress.runs
-        progress.batches = [*earlier, schedule.new_keys[[0, -1]].tolist()][-_BATCHES_KEPT:]
-        self.reconciler.notes[_NOTE] = vars(progress)
+    def _require_same(
+        self, resumed: OnlineReconciler, progress: Progress, hierarchy: Hierarchy, settings: dict[str, Any]
+    ) -> None:
+        if not same_sums(hierarchy, resumed.hierarchy):
+            raise ValueError("the hierarchy differs from the saved state's; start a new state for it")
+        if set(self.models) != set(progress.models):
+            raise ValueError(
+                f"{self.frame.source} has the models {shorten(self.models)}, but the saved state "
+                f"{shorten(progress.models)}"
+            )
+        for name, value in settings.items():
+            if getattr(resumed.settings, name) != value:
+                raise ValueError(f"the saved state has {name}={getattr(resumed.settings, name)!r}, not {value!r}")

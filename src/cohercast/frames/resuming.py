@@ -4,7 +4,7 @@ import fcntl
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -30,26 +30,28 @@ class StateFile:
         if self._lock is not None:
             self._lock.close()
 
-    def resume(self, align: Callable[[OnlineReconciler | None], Replay]) -> Replay:
+    def resume(
+        self, align: Callable[[OnlineReconciler | None, dict[str, Any]], Replay], settings: dict[str, Any]
+    ) -> Replay:
         """From the saved state; or, if the latest batch comes again, from the one before, to give the same output."""
         if self._path is None or not self._path.exists():
-            return align(None)
+            return align(None, settings)
         reconciler = OnlineReconciler.load(self._path)
-        replay, progress = align(reconciler), progress_of(reconciler)
-        old, (firsts, lasts) = replay.schedule.old_keys, np.transpose(progress.batches)
-        batch = np.searchsorted(firsts, old, side="right") - 1
-        if np.where(batch < 0, progress.runs == len(firsts), old > lasts[batch]).any():
+        replay, progress = align(reconciler, settings), progress_of(reconciler)
+        old = replay.schedule.old_cutoffs
+        if not (np.isin(old, progress.cutoffs) | (old < progress.cutoffs[0]) & (progress.forgotten > 0)).all():
             raise ValueError(
                 f"{replay.frame.source} has forecasts from before the saved state's latest that it has never seen; "
                 "batches must arrive in order of time"
             )
-        if replay.shape[0] or old.max() < firsts[-1]:
+        if replay.shape[0] or old.max() < progress.batch:
             return replay
         self.repeated = True
         if progress.runs == 1:
-            return align(None)
+            saved = vars(reconciler.settings)
+            return align(None, {name: value for name, value in saved.items() if name not in ("horizon", "batch")})
         previous = self._beside("previous")
-        return align(OnlineReconciler.load(previous)) if previous.exists() else replay
+        return align(OnlineReconciler.load(previous), settings) if previous.exists() else replay
 
     def commit(self, reconciler: OnlineReconciler) -> None:
         if self._path is None or self.repeated:

@@ -1,80 +1,112 @@
 """When each row of a long frame was issued and falls due, in ticks of an online reconciler."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cohercast._checks import Floats, Integers, refuse_dense, whole_number
-from cohercast.frames.columns import CUTOFF, PANEL_LIMIT, TIME, Frame, Times, require_one_kind
+from cohercast._checks import Integers, whole_number
+from cohercast.frames.columns import CUTOFF, TIME, Frame, Times, require_one_kind
+from cohercast.frames.timeline import Calendar
+
+_SPARSEST = 1000  # ticks for each time that occurs
+_CUTOFFS_KEPT = 5000
 
 
 @dataclass
 class Progress:
-    """What a resumed run must know of earlier frames. It is kept in the reconciler's notes."""
+    """What a resumed run must know of earlier frames. It is kept in the reconciler's notes.
+
+    Without a cutoff column, each time is its own cutoff here.
+    """
 
     models: list[str]
-    dated: bool
-    horizon: int | None  # for frames without cutoffs
-    latest: int | None = None  # the last cutoff, or without cutoffs the last time, that was reconciled
-    times: list[int] = field(default_factory=list)  # those seen but not yet observed ...
-    first_tick: int = 0  # ... the tick of the first ...
-    actuals: list[list[float | None]] = field(default_factory=list)  # ... and the leaves' values, where known already
-    runs: int = 1
-    batches: list[list[int]] = field(default_factory=list)  # the first and last cutoff of recent frames
+    kind: str  # of the times
+    horizon: int | None  # without cutoffs
+    calendar: list[Any] | None  # with cutoffs
+    cutoffs: list[int]  # the latest that were reconciled ...
+    forgotten: int  # ... how many came before those ...
+    batch: int  # ... and the first of the last run
+    runs: int
+    actuals: list[list[float | None]]  # the leaves' values at the coming ticks, where known already
 
 
 class Schedule:
-    """A tick is one of the distinct times, so forecasts meet their outcomes by time however times are spaced.
+    """Ticks count from the reconciler's next. `fresh` marks the rows not reconciled before; None means all.
 
-    Ticks here count from the reconciler's next. `fresh` marks the rows not reconciled before; None means all.
+    With cutoffs, a tick is a step of the calendar. Without, it is one of the frame's own times, so
+    that a weekend or a gap can only make a forecast older than `horizon` says, never newer.
     """
 
     def __init__(self, frame: Frame, horizon: int | None, progress: Progress | None, clock: int) -> None:
-        self.times = frame.times(TIME)
-        if (CUTOFF in frame.names) == (horizon is not None):
-            raise ValueError(
-                f"{frame.source} has a cutoff column, which gives the horizons; leave horizon out"
-                if horizon is not None
-                else f"{frame.source} has no cutoff column, so give horizon: how many ticks ahead it forecasts"
-            )
-        self.horizon = None if horizon is None else whole_number("horizon", horizon)
-        self.key: Times = self.times if horizon is not None else frame.times(CUTOFF)
-        require_one_kind(self.times, self.key)
-        if progress is not None and (progress.dated, progress.horizon) != (self.times.dated, self.horizon):
-            raise ValueError(
-                f"{frame.source} gives its times or horizons in another way than the saved state's frames did"
-            )
-        if horizon is None:
-            early = self.times.stamps[self.times.coded.codes] <= self.key.stamps[self.key.coded.codes]
-            for row in np.flatnonzero(early):
-                raise ValueError(f"{frame.place(TIME, row)}: {self.times.coded.label(row)} is not after its cutoff")
+        self.times, self._progress, self._clock = frame.times(TIME), progress, clock
+        if CUTOFF in frame.names and horizon is not None:
+            raise ValueError(f"{frame.source} has a cutoff column, which gives the horizons; leave horizon out")
+        if CUTOFF not in frame.names and horizon is None:
+            raise ValueError(f"{frame.source} has no cutoff column, so give horizon: how many ticks ahead it forecasts")
+        self.horizon = None if horizon is None else whole_number("horizon", horizon, most=10**6)
+        key = self.times if horizon is not None else frame.times(CUTOFF)
+        require_one_kind(self.times, key)
+        if progress is not None and (progress.kind, progress.horizon) != (self.times.kind, self.horizon):
+            raise ValueError(f"{frame.source} gives its times or horizons in another way than the saved state's did")
 
-        latest = None if progress is None else progress.latest
-        is_new = np.ones(len(self.key.stamps), bool) if latest is None else self.key.stamps > latest
-        self.fresh = None if is_new.all() else is_new[self.key.coded.codes]
-        self.new_keys, self.old_keys = np.sort(self.key.stamps[is_new]), self.key.stamps[~is_new]
-        time_codes, key_codes = self.rows(self.times.coded.codes), self.rows(self.key.coded.codes)
-        due = self.times.stamps if self.fresh is None else self.times.stamps[np.unique(time_codes)]
-        pending = np.array([] if progress is None else progress.times, np.int64)
-        self.stamps = np.unique(np.concatenate([pending, due, self.new_keys]))
-        if not np.array_equal(self.stamps[: len(pending)], pending):
-            raise ValueError(
-                f"{frame.source} has times between those of forecasts that are still pending; every frame must "
-                "hold each time from its cutoff to its last horizon"
-            )
-        self.first_tick = (self.horizon or 0) if progress is None else progress.first_tick - clock
-        self.length = self.first_tick + len(self.stamps)
-        refuse_dense("the ticks of this horizon", self.length, "use a shorter one", PANEL_LIMIT)
-        self.issue_ticks = self.ticks_of(self.new_keys) - (self.horizon or 0)
-        self.issue_of_row = np.searchsorted(self.new_keys, self.key.stamps)[key_codes]
-        self.due_of_row = self.ticks_of(self.times.stamps)[time_codes]
+        is_new = np.ones(len(key.stamps), bool) if progress is None else key.stamps > progress.cutoffs[-1]
+        self.fresh = None if is_new.all() else is_new[key.coded.codes]
+        self.new_cutoffs, self.old_cutoffs = np.sort(key.stamps[is_new]), key.stamps[~is_new]
+        self._calendar = None if horizon is not None else self._fit_calendar(frame, key)
+        self.issue_ticks = self.ticks_of(self.new_cutoffs) - (self.horizon or 0)
+        if (np.diff(self.issue_ticks, prepend=-1) <= 0).any():
+            raise ValueError(f"{frame.source} has cutoffs that are closer together than the saved state's step of time")
+        self.issue_of_row = np.searchsorted(self.new_cutoffs, key.stamps)[self.rows(key.coded.codes)]
+        due = self.ticks_of(self.times.stamps)[self.rows(self.times.coded.codes)]
+        self.ahead = due - self.issue_ticks[self.issue_of_row]
+        self.length = max(int(due.max(initial=-1)) + 1, 0 if progress is None else len(progress.actuals))
+        for row in self.rows(np.arange(len(frame.table)))[self.ahead <= 0] if self.ahead.min(initial=1) <= 0 else ():
+            raise ValueError(f"{frame.place(TIME, row)}: {self.times.coded.label(row)} is not after its cutoff")
+        if self.length > _SPARSEST * (len(self.times.stamps) + 1000):
+            raise ValueError(f"the times of {frame.source} span {self.length:,} of their smallest step; resample them")
 
-    def rows(self, values: NDArray[np.generic] | Floats) -> Integers:
+    def rows(self, values: NDArray[Any]) -> NDArray[Any]:
         """Only the fresh rows."""
-        return values if self.fresh is None else values[self.fresh]  # type: ignore[return-value]
+        return values if self.fresh is None else values[self.fresh]
 
     def ticks_of(self, stamps: NDArray[np.int64]) -> Integers:
-        """-1 for times that are not ticks."""
-        place = np.searchsorted(self.stamps, stamps)
-        return np.where(np.isin(stamps, self.stamps), place + self.first_tick, -1)
+        """Negative for times that are past, or are no ticks."""
+        if self._calendar is not None:
+            return np.where(self._calendar.fits(stamps), self._calendar.ticks(stamps) - self._clock, -1)
+        horizon, earlier = self.horizon or 0, [] if self._progress is None else self._progress.cutoffs
+        pending = earlier[max(len(earlier) - horizon, 0) :]
+        known = np.concatenate([np.array(pending, np.int64), self.new_cutoffs])
+        return np.where(np.isin(stamps, known), np.searchsorted(known, stamps) + horizon - len(pending), -1)
+
+    def progress(self, models: list[str], actuals: list[list[float | None]]) -> Progress:
+        """After this frame's forecasts are issued."""
+        before = self._progress
+        cutoffs = ([] if before is None else before.cutoffs) + self.new_cutoffs.tolist()
+        dropped = max(0, len(cutoffs) - max(_CUTOFFS_KEPT, self.horizon or 0))
+        return Progress(
+            models,
+            self.times.kind,
+            self.horizon,
+            None if self._calendar is None else list(astuple(self._calendar)),
+            cutoffs[dropped:],
+            dropped + (0 if before is None else before.forgotten),
+            int(self.new_cutoffs[0]),
+            1 + (0 if before is None else before.runs),
+            actuals,
+        )
+
+    def _fit_calendar(self, frame: Frame, cutoffs: Times) -> Calendar:
+        if self._progress is None or self._progress.calendar is None:
+            stamps = np.union1d(self.times.stamps, cutoffs.stamps)
+            return Calendar.fitting(stamps, self.times.kind)
+        calendar = Calendar(*self._progress.calendar)
+        for name, times in ((CUTOFF, cutoffs), (TIME, self.times)):
+            for code in np.flatnonzero(~calendar.fits(times.stamps)):
+                row = (times.coded.codes == code).argmax()
+                raise ValueError(
+                    f"{frame.place(name, row)}: {times.coded.label(row)} lies between the steps of time that the "
+                    "saved state began with; start a new state from a batch that shows the finest step"
+                )
+        return calendar

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -10,7 +11,7 @@ from cohercast.frames.columns import encode
 
 Place = Callable[[str, int], str]  # of a column and row, for errors
 
-_MISSING = pa.array(["", "-", "na", "n/a", "#n/a", "nan", "null", "none"])
+_MISSING = pa.array(["", "-", ".", "na", "n/a", "#n/a", "nan", "null", "none"])
 _NOT_FINITE = "|[-+]?inf(inity)?"
 _NUMBER = {  # by decimal mark; groups of thousands are optional
     ".": rf"^([-+]?((\d+|[1-9]\d{{0,2}}(,\d{{3}})+)(\.\d*)?|\.\d+)(e[-+]?\d+)?{_NOT_FINITE})$",
@@ -33,8 +34,8 @@ _MONTHS = ("%Y-%m", "%m-%Y", "%b-%Y", "%B-%Y")
 
 
 def looks_numeric(cells: Any) -> bool:
-    """A wholly empty column counts. So do amounts such as 3% or $5, to be refused rather than pass for labels."""
-    return _mostly(cells, "|".join([*_NUMBER.values(), r"^[-+]?[\d.,]+(%|\p{Sc})$|^[-+]?\p{Sc}[-+]?\d"]))
+    """A wholly empty column counts. So do amounts such as 3%, $5 or (2), to be refused rather than pass for labels."""
+    return _mostly(cells, "|".join([*_NUMBER.values(), r"^[-+]?[\d.,]+(%|\p{Sc})$|^[-+]?\p{Sc}[-+]?\d|^\([\d.,]+\)$"]))
 
 
 def looks_dated(cells: Any) -> bool:
@@ -42,7 +43,8 @@ def looks_dated(cells: Any) -> bool:
 
 
 def _mostly(cells: Any, pattern: str) -> bool:
-    sample = _tidy(cells.drop_null()[:200]).drop_null()
+    filled = cells.drop_null()
+    sample = _tidy(filled.take(np.arange(0, len(filled), 1 + len(filled) // 500))).drop_null()
     return bool(2 * pc.sum(pc.match_substring_regex(sample, pattern), min_count=0).as_py() >= len(sample))
 
 
@@ -101,6 +103,8 @@ def times(connection: Any, columns: Mapping[str, Any], date_format: str | None, 
         column, row = divmod(int((coded.codes == code).argmax()), rows)
         return ValueError(f"{place(list(columns)[column], row)}: {text[code].as_py()!r} {problem}")
 
+    if date_format is None:
+        text = _spelled_out(text)
     if date_format is None and pc.all(pc.match_substring_regex(text, r"^-?\d{1,18}(\.0*)?$")).as_py():
         values = pc.replace_substring_regex(text, r"\.0*$", "").cast(pa.int64())
     else:
@@ -118,6 +122,17 @@ def times(connection: Any, columns: Mapping[str, Any], date_format: str | None, 
                     code, "may have its day or its month first; say which with --date-format, such as '%d/%m/%Y'"
                 )
     return {name: values.take(coded.codes[i * rows : (i + 1) * rows]) for i, name in enumerate(columns)}
+
+
+def _spelled_out(text: Any) -> Any:
+    """20240131, 202401 and 2024Q1 as ISO dates, where every cell is of that form."""
+    year, month = r"^((?:19|20)\d\d)", "(0[1-9]|1[0-2])"
+    for pattern, iso in ((rf"{year}{month}(0[1-9]|[12]\d|3[01])$", r"\1-\2-\3"), (rf"{year}{month}$", r"\1-\2-01")):
+        if pc.all(pc.match_substring_regex(text, pattern)).as_py():
+            return pc.replace_substring_regex(text, pattern, iso)
+    for quarter in range(4):
+        text = pc.replace_substring_regex(text, rf"^(\d{{4}})[- ]?[Qq]{quarter + 1}$", rf"\1-{3 * quarter + 1:02}-01")
+    return text
 
 
 def _readings(connection: Any, text: Any, date_format: str | None) -> list[Any]:

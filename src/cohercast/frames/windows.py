@@ -36,7 +36,7 @@ class Windows(ABC):
     width: int  # instances in each of those
 
     def batches(self, options: Mapping[str, Any], differenced: bool) -> Iterator[Batch]:
-        step = max(1, _BATCH // self.width)
+        step, any_scored = max(1, _BATCH // self.width), False
         for first in range(0, self.count, step):
             part = slice(first, min(first + step, self.count))
             scores = self._score(part, True, options)
@@ -45,7 +45,13 @@ class Windows(ABC):
                 other = beside_differenced(
                     scores, lambda part=part, **changed: self._score(part, False, changed), options
                 )
+            any_scored |= not np.isnan(scores.variance).all()
             yield Batch(scores, other, *self._keys(part))
+        if not any_scored:
+            raise ValueError(
+                "every window has a gap, so nothing can be scored; all series must share evenly spaced times, and "
+                "with cutoffs each needs a horizon of history, which a separate table of series can give"
+            )
 
     def table(self, batch: Batch) -> pa.Table:
         """One row an instance."""
@@ -128,21 +134,31 @@ class AtCutoffs(Windows):
         due, issued = timeline.positions(times), timeline.positions(cutoffs)
         for row in np.flatnonzero(due <= issued):
             raise ValueError(f"{frame.place(TIME, row)}: {times.coded.label(row)} is not after its cutoff")
-        self._horizon = horizon = int((due - issued).max())
-        span = timeline.length + 2 * horizon
-        refuse_dense(f"{count:,} series over {span:,} times", count * span, "split the frame", PANEL_LIMIT)
-
-        pair, occurs = issued * count + number, np.zeros(timeline.length * count, bool)
+        ahead, pair = due - issued, issued * count + number
+        refuse_dense(
+            f"{count:,} series over {timeline.length:,} times",
+            3 * count * timeline.length,
+            "split the frame",
+            PANEL_LIMIT,
+        )
+        occurs = np.zeros(timeline.length * count, bool)
         occurs[pair] = True
         self._cutoffs, self._series = np.divmod(np.flatnonzero(occurs), count)
-        self.count = len(self._cutoffs)
-        refuse_dense(f"{self.count:,} windows of {horizon:,}", self.count * horizon, "split the frame", PANEL_LIMIT)
-        cells = (np.cumsum(occurs) - 1)[pair] * horizon + (due - issued - 1)
-        frame.refuse_repeats(cells, self.count * horizon, [ID, CUTOFF, TIME])
-        self._forecasts = {str(model): np.full((self.count, horizon), np.nan) for model in models}
-        for model, windows in zip(models, self._forecasts.values(), strict=True):
+        self.count, instance, longest = len(self._cutoffs), (np.cumsum(occurs) - 1)[pair], int(ahead.max())
+        refuse_dense(f"{self.count:,} windows of {longest:,}", self.count * longest, "split the frame", PANEL_LIMIT)
+        cells = instance * longest + (ahead - 1)
+        frame.refuse_repeats(cells, self.count * longest, [ID, CUTOFF, TIME])
+        # The future is the span of horizons that most windows have, which need not start at 1.
+        common = np.flatnonzero(2 * np.bincount(ahead - 1) >= np.bincount(ahead).max())
+        self._ahead = slice(common[0], common[-1] + 1)
+        self._forecasts = {}
+        for model in models:
+            windows = np.full((self.count, longest), np.nan)
             windows.reshape(-1)[cells] = frame.numbers(model)
+            self._forecasts[str(model)] = windows[:, self._ahead]
 
+        horizon = self._ahead.stop - self._ahead.start
+        span = timeline.length + horizon + longest
         values = np.full((count, span), np.nan)  # with room for windows that run off either end
         if series is not None and past_times is not None:
             past_ids, position = series.coded(ID), {str(name): i for i, name in enumerate(self.names.to_pylist())}
@@ -152,10 +168,11 @@ class AtCutoffs(Windows):
             series.scatter(TARGET, values, numbers[past_ids.codes] * span + timeline.positions(past_times) + horizon)
         if series is None or TARGET in frame.names:
             frame.scatter(TARGET, values, number * span + due + horizon)
-        self._windows = sliding_window_view(values, 2 * horizon, axis=1)
+        self._windows = sliding_window_view(values, horizon, axis=1)
 
     def _score(self, part: slice, with_models: bool, options: Mapping[str, Any]) -> Scores:
-        history, actual = np.hsplit(self._windows[self._series[part], self._cutoffs[part] + 1], 2)
+        series, starts = self._series[part], self._cutoffs[part] + 1
+        history, actual = self._windows[series, starts], self._windows[series, starts + self._ahead.stop]
         return score(history, actual, {name: f[part] for name, f in self._forecasts.items() if with_models}, **options)
 
     def _keys(self, part: slice) -> tuple[Integers, Integers]:

@@ -137,7 +137,7 @@ class Hierarchy:
 
     @cached_property
     def leaves(self) -> tuple[Name, ...]:
-        return tuple(self.nodes[j] for j in self._positions[self.aggregation_matrix.shape[0] :].tolist())
+        return tuple(self.nodes[j] for j in self._leaf_positions.tolist())
 
     @cached_property
     def levels(self) -> dict[Name, tuple[Name, ...]]:
@@ -154,7 +154,7 @@ class Hierarchy:
 
     def aggregate(self, leaf_values: ArrayLike) -> Floats:
         """Every node's value, (..., nodes), from the leaves', (..., leaves)."""
-        values = as_floats("leaf_values", leaf_values)
+        values = by_label("leaf_values", leaf_values, self.leaves)
         k, m = self.aggregation_matrix.shape
         if values.shape[-1:] != (m,):
             raise ValueError(f"leaf_values has shape {values.shape}, but its last axis must hold the {m} leaves")
@@ -199,6 +199,10 @@ class Hierarchy:
         return np.arange(len(self.nodes)) if self._order is None else self._order
 
     @cached_property
+    def _leaf_positions(self) -> Integers:
+        return self._positions[self.aggregation_matrix.shape[0] :]
+
+    @cached_property
     def _fastest_matrix(self) -> Any:
         matrix = self.aggregation_matrix
         return matrix.toarray() if matrix.shape[0] * matrix.shape[1] <= _DENSE_ENTRIES else matrix
@@ -216,6 +220,29 @@ class Hierarchy:
     @property
     def _structure(self) -> Structure:
         return Structure(self.aggregation_matrix, self.nodes, self._labels, self.period, self._order)
+
+
+def by_label(name: str, values: Any, names: Sequence[Name]) -> Floats:
+    """Floats, put in the order of `names` if they come as a frame or series with exactly those labels."""
+    array = as_floats(name, values)
+    if array is values or not hasattr(values, "shape"):
+        return array
+    labels = getattr(values, "column_names", getattr(values, "columns", getattr(values, "index", ())))
+    if isinstance(labels, Iterable) and array.shape[-1:] == (len(names),):
+        position = {str(label): i for i, label in enumerate(labels)}
+        if position.keys() == set(map(str, names)):
+            return array.take([position[str(node)] for node in names], axis=-1)
+    return array
+
+
+def require_nonnegative_weights(hierarchy: Hierarchy) -> None:
+    matrix = hierarchy.aggregation_matrix
+    for row in matrix.tocoo().row[matrix.data < 0]:
+        raise ValueError(
+            f"nonnegative bounds the leaves, but {hierarchy.nodes[hierarchy._positions[row]]!r} subtracts some "
+            "of them; "
+            "with from_constraints, put the columns of totals before those of their parts"
+        )
 
 
 def require_hierarchy(value: object) -> Hierarchy:

@@ -44,14 +44,15 @@ def _children(edges: Mapping[Any, Iterable[Any]] | Iterable[tuple[Any, Any]]) ->
     children: dict[Name, list[Name]] = {}
     if isinstance(edges, Mapping):
         for parent, group in edges.items():
-            if isinstance(group, str) or not isinstance(group, Iterable):
-                raise TypeError(f"the children of {parent!r} must be a list, such as [{group!r}]")
+            if isinstance(group, str | Mapping) or not isinstance(group, Iterable):
+                raise TypeError(f"the children of {parent!r} must be a list of names, not {group!r}")
             children.setdefault(as_name(parent), []).extend(map(as_name, group))
     else:
         for edge in edges:
             if isinstance(edge, str) or not isinstance(edge, Iterable) or len(pair := tuple(edge)) != 2:
                 raise TypeError(f"an edge must be a (parent, child) pair, not {edge!r}")
-            children.setdefault(as_name(pair[0]), []).append(as_name(pair[1]))
+            if pair[0] is not None and pair[0] == pair[0]:  # a root may be listed without a parent
+                children.setdefault(as_name(pair[0]), []).append(as_name(pair[1]))
 
     listed = {child for group in children.values() for child in group}
     for parent, group in children.items():

@@ -110,7 +110,11 @@ class Scores:
     length : int
         Values of history, and of future, that were scored.
     grid : Grid
+    origin_axis, stride : int
+        In a scan, the axis of origins and the ticks between them.
     """
+
+    origin_axis, stride = 0, 1
 
     def __init__(self, rows: Values, grid: Grid, models: tuple[str, ...] = (), floor: Values = None) -> None:
         self._rows, self.grid, self.length, self._floor = rows, grid, grid.length, floor
@@ -146,7 +150,15 @@ class Scores:
 
     def compute(self) -> "Scores":
         """These scores as NumPy arrays, if they came from Dask arrays."""
-        return Scores(np.asarray(self._rows), self.grid, tuple(self.models), self._floor)
+        scores = Scores(np.asarray(self._rows), self.grid, tuple(self.models), self._floor)
+        scores.origin_axis, scores.stride = self.origin_axis, self.stride
+        return scores
+
+    def origins_first(self) -> "Scores":
+        """A scan's scores with the origins moved to the first axis."""
+        if not self.origin_axis:
+            return self
+        return Scores(np.moveaxis(self._rows, self.origin_axis + 1, 1), self.grid, tuple(self.models))
 
     def to_frame(self, backend: str = "pandas") -> Any:
         """One row an instance: its position, its scores, and each model's as ``model-score``."""

@@ -150,7 +150,9 @@ def scan(
         rows = lazy.map_origins(_scan_rows, arrays, horizon, stride, row_count(grid, len(forecasts)), arguments)
     else:
         rows = _scan_rows(arrays, *arguments)
-    return Scores(np.moveaxis(rows, 1, axis + 1), grid, tuple(forecasts))
+    scores = Scores(np.moveaxis(rows, 1, axis + 1), grid, tuple(forecasts))
+    scores.origin_axis, scores.stride = axis, stride
+    return scores
 
 
 def _score_rows(arrays: list[NDArray[Any]], grid: Grid, axis: int, names: tuple[str, ...], workers: int) -> Floats:

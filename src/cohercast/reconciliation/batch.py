@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cohercast._checks import Floats, Integers, as_floats, one_of, refuse_dense, whole_number
-from cohercast.hierarchy.core import Hierarchy, require_hierarchy
+from cohercast._checks import Floats, Integers, one_of, refuse_dense, whole_number
+from cohercast.hierarchy.core import Hierarchy, by_label, require_hierarchy, require_nonnegative_weights
 from cohercast.hierarchy.structure import Name, as_name
 from cohercast.reconciliation import covariance
 from cohercast.reconciliation.forecast import Forecast, Seed, refuse_samples
-from cohercast.reconciliation.projection import Projection
-from cohercast.reconciliation.proportions import Split
+from cohercast.reconciliation.projection import Projection, independent
+from cohercast.reconciliation.proportions import RULES, Split
 from cohercast.reconciliation.residuals import checked_residuals, refuse_values
 
 SINGLE_LEVEL = ("bottom_up", "top_down", "middle_out")
@@ -47,7 +47,7 @@ class BatchReconciler:
         self.hierarchy, self.nonnegative = require_hierarchy(hierarchy), bool(nonnegative)
         self.method = one_of("method", method, METHODS) if isinstance(method, str) else "covariance"
         self.intensity: float | None = None
-        self._leaves = hierarchy._positions[hierarchy.aggregation_matrix.shape[0] :]
+        self._leaves = hierarchy._leaf_positions
         self._fixed = _positions(fixed, hierarchy)
         self._residuals = None if residuals is None else checked_residuals(residuals, hierarchy, bool(center))
         # The errors' covariance, for intervals: the method's own W only where that claims to be it.
@@ -56,6 +56,9 @@ class BatchReconciler:
         self._split: Split | None = None
         if (level is None) == (self.method == "middle_out"):
             raise ValueError(f"level= goes with middle_out and no other method; it is one of {list(hierarchy.levels)}")
+        one_of("proportions", proportions, RULES)
+        if nonnegative:
+            require_nonnegative_weights(hierarchy)
         if self.method in SINGLE_LEVEL:
             if len(self._fixed):
                 raise ValueError(
@@ -68,15 +71,19 @@ class BatchReconciler:
             weights, self.intensity = covariance.estimate(method, hierarchy, self._residuals)
         else:
             weights = covariance.from_matrix(method, len(hierarchy.nodes))
-        if self.method == "mint_shrink" or (self.method == "covariance" and self._errors is None):
+        if self._residuals is None:
+            self._errors = weights if self.method == "covariance" else None
+        elif self.method == "mint_shrink" and np.count_nonzero(self._residuals.variances):
             self._errors = weights
-        self._projection = Projection(hierarchy, weights, self._fixed)
+        self._projection = Projection(hierarchy, weights, independent(hierarchy, self._fixed))
 
     def apply(self, base: ArrayLike) -> "BatchForecast":
         """Reconcile base forecasts of shape (..., nodes): horizons, sample paths, or both."""
-        values, nodes = as_floats("base", base), len(self.hierarchy.nodes)
+        values, nodes = by_label("base", base, self.hierarchy.nodes), len(self.hierarchy.nodes)
         if values.shape[-1:] != (nodes,):
             raise ValueError(f"base has shape {values.shape}, but its last axis must hold the {nodes} nodes")
+        if self.method == "bottom_up":  # which has no use for the aggregates' forecasts
+            values = np.where(np.isnan(values) & ~np.isin(np.arange(nodes), self._leaves), 0, values)
         refuse_values("base", values, self.hierarchy, allow_gaps=False)
         rows = values.reshape(-1, nodes)
         step = max(64, _BLOCK_VALUES // nodes)
@@ -93,6 +100,7 @@ class BatchReconciler:
 
     def _reconcile(self, base: Floats) -> Floats:
         if self._projection is None:
+            base = np.maximum(base, 0) if self.nonnegative else base  # before splitting, so that the total stays
             leaves = base[:, self._leaves] if self._split is None else self._split.leaves(base)
             return self.hierarchy.aggregate(np.maximum(leaves, 0) if self.nonnegative else leaves)
         values = self._projection.apply(base)[0]
@@ -268,7 +276,10 @@ def _positions(fixed: Iterable[Name] | None, hierarchy: Hierarchy) -> Integers:
     if fixed is None:
         return np.zeros(0, np.intp)
     position = {node: i for i, node in enumerate(hierarchy.nodes)}
-    names = dict.fromkeys(map(as_name, [fixed] if isinstance(fixed, str) else fixed))
+    listed = [fixed] if isinstance(fixed, str | int) else list(fixed)
+    if any(isinstance(name, bool | np.bool_) for name in listed):
+        raise TypeError("fixed takes the names of nodes, not a mask")
+    names = dict.fromkeys(map(as_name, listed))
     for name in names:
         if name not in position:
             raise ValueError(f"fixed lists {name!r}, which is not the name of a node, such as {hierarchy.nodes[0]!r}")

@@ -58,7 +58,7 @@ def estimate(method: str, hierarchy: Hierarchy, residuals: Residuals | None) -> 
         ), None
     if method == "mint_cov":
         aggregates = hierarchy.aggregation_matrix.shape[0]
-        if residuals.divisor < aggregates:
+        if residuals.divisor <= aggregates:
             raise ValueError(
                 f"{len(residuals.rows)} rows of residuals cannot give mint_cov a covariance for {aggregates} "
                 "aggregates; use mint_shrink"

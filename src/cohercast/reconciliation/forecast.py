@@ -65,7 +65,7 @@ class Forecast(ABC):
         if levels.ndim:
             return np.array([self.quantile(level) for level in levels])
         values = self._quantile(float(levels))
-        if self._nonnegative and self.hierarchy.aggregation_matrix.data.min(initial=0) >= 0:
+        if self._nonnegative:
             np.maximum(values, 0, out=values)
         return values
 
@@ -101,7 +101,7 @@ class Forecast(ABC):
         return self.hierarchy.aggregate(np.maximum(leaves, 0) if self._nonnegative else leaves)
 
     def _leaves_of(self, values: Floats) -> Floats:
-        return values[..., self.hierarchy._positions[self.hierarchy.aggregation_matrix.shape[0] :]]
+        return values[..., self.hierarchy._leaf_positions]
 
     def _node_covariance(self, leaf_covariance: Floats) -> Floats:
         """S V S'"""
@@ -157,7 +157,7 @@ class StudentForecast(Forecast):
         if self._products is None:
             raise ValueError(
                 "covariances and samples need OnlineReconciler(..., full_covariance=True), and belong to the result "
-                "of step, issue or predict, not of run"
+                "for one tick, not of run"
             )
         return covariance_from(self._products, self._leaves_of(self._variance))
 

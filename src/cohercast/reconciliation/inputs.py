@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cohercast._checks import Floats, as_floats, first_index
+from cohercast.hierarchy.core import by_label
 from cohercast.reconciliation.residuals import LARGEST_VALUE
 from cohercast.reconciliation.state import State
 
@@ -24,7 +25,7 @@ def prepare(
     axes = ["member"] * (settings.batch is not None) + ["horizon"] * isinstance(settings.horizon, tuple)
     ticks: tuple[int, ...] = ()
     if issues:
-        base = as_floats("base", base)
+        base = by_label("base", base, hierarchy.nodes)
         ticks = (base.shape[:1] or (1,)) if many else ()
         if base.shape != (*ticks, *state.base_shape):
             layout = ", ".join(f"{axis}s" for axis in ["tick"] * many + axes + ["node"])
@@ -39,7 +40,7 @@ def prepare(
         if row_variance is not None:
             row_variance = _spread("row_variance", as_floats("row_variance", row_variance), base.shape[:-1], False)
     if observed is not None:
-        observed = as_floats("observed", observed)
+        observed = by_label("observed", observed, hierarchy.leaves)
         ticks = ticks if issues else observed.shape[:many]
         expected = (*ticks, *state.observed_shape)
         if observed.shape == (*expected, 1) and len(hierarchy.leaves) == hierarchy.period:

@@ -9,9 +9,9 @@ import numpy as np
 from cohercast._checks import Floats, Integers
 
 PAD = 8
-COUNTERS = 6
-MINT_DATA_WEIGHT = 5  # among the counters
-SLOT_SCALARS = 3
+COUNTERS = 14
+MINT_DATA_WEIGHT = 0  # among the counters
+SLOT_SCALARS = 4
 
 
 def padded(count: int) -> int:

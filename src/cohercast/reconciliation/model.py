@@ -70,6 +70,8 @@ class Model:
             shares=plain(count) if count > 1 else None,
             moments=moments,
             squared_moments=moments,
+            missed=plain(k),
+            gap_trackers=two_parts(k, m, 4),
         )
         self.slot = Record(
             scalars=plain(layout.SLOT_SCALARS),
@@ -137,7 +139,6 @@ class Model:
             "variance_forgetting": _AUTO_VARIANCE_FORGETTING if auto else settings.forgetting,
             # One wild reading stays in a temporal hierarchy's blocks, and in forecasts made from them, for periods.
             "probation": 32 + 8 * max(1, self.hierarchy.period // settings.update_every),
-            "overlap": max(1, self.delay / settings.update_every),
         }
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cohercast._checks import as_floats, real_number, whole_number
+from cohercast._checks import real_number, whole_number
 from cohercast._files import replacing
 from cohercast._kernels.engine import MODES
 from cohercast.hierarchy.core import Hierarchy, require_hierarchy
@@ -151,9 +151,8 @@ class OnlineReconciler:
         With a first axis of many ticks, pass through them all without issuing forecasts.
         """
         if self._engine.advance(_OBSERVE, False, None, observed, None, None, None) is None:
-            values = None if observed is None else as_floats("observed", observed)
-            many = values is not None and values.ndim > len(self._state.observed_shape)
-            ready = inputs.prepare(self._state, many, False, None, values, None, None)
+            many = np.ndim(observed) > len(self._state.observed_shape)  # type: ignore[arg-type]
+            ready = inputs.prepare(self._state, many, False, None, observed, None, None)
             self._engine.advance(_OBSERVE, many, *ready, None)
 
     def issue(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from cohercast._checks import Floats, Integers, refuse_dense
+from cohercast._checks import DENSE_LIMIT, Floats, Integers, refuse_dense
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.covariance import Covariance
 from cohercast.reconciliation.systems import DenseSystem, factorise, pivoted_cholesky, weighted_gram
@@ -16,6 +16,7 @@ from cohercast.reconciliation.systems import DenseSystem, factorise, pivoted_cho
 _MOST_PIVOTS = 500
 _PATIENCE = 10  # rounds without fewer violations before exchanging one leaf at a time
 _ROUNDING = 1e-10
+_COHERENT = 1e-6  # float32 residuals round at 1e-7
 _BLOCK_VALUES = 2**18
 
 
@@ -27,6 +28,10 @@ class Projection:
         diagonal, factor, weight = covariance
         self._coherence = hierarchy._constraints
         self._loadings = _times_rows(self._coherence, factor) * weight**0.5 if loadings is None else loadings
+        if loadings is None and not np.count_nonzero(diagonal):
+            # Where the residuals add up, C F' is rounding error, and its inverse would blow the result up.
+            size = abs(self._coherence) @ np.linalg.norm(factor, axis=0) * weight**0.5
+            self._loadings[np.linalg.norm(self._loadings, axis=1) <= _COHERENT * size] = 0
         self._constraints, self._low_rank = self._coherence, self._loadings
         if len(pinned):
             count, nodes = len(pinned), len(diagonal)
@@ -60,7 +65,7 @@ class Projection:
     def nonnegative(self, base: Floats, start: Floats) -> Floats:
         """The optimum with no negative leaf, by block principal pivoting from the unconstrained one."""
         is_leaf = np.zeros(len(base), bool)
-        is_leaf[self._hierarchy._positions[self._coherence.shape[0] :]] = True
+        is_leaf[self._hierarchy._leaf_positions] = True
         is_leaf[self._pinned] = False
         variances = self._covariance.diagonal + self._covariance.weight * np.einsum(
             "tj,tj->j", self._covariance.factor, self._covariance.factor
@@ -117,6 +122,16 @@ class Projection:
             left = z.T * weight**0.5  # for many forecasts, the weights are the smaller product
             correction += left @ (self._low_rank @ factor) if len(left) > len(z) else left @ self._low_rank @ factor
         return correction
+
+
+def independent(hierarchy: Hierarchy, nodes: Integers) -> Integers:
+    """Those of the nodes that the others do not determine."""
+    if len(nodes) < 2 or 8 * len(nodes) ** 2 > DENSE_LIMIT:
+        return nodes
+    rows = hierarchy.summing_matrix[nodes]
+    gram = (rows @ rows.T).toarray()
+    # The solver leaves the redundant unknowns at exactly 0.
+    return np.extract(pivoted_cholesky(gram).solve(np.random.default_rng(0).random((len(nodes), 1))) != 0, nodes)
 
 
 def _times_rows(matrix: Any, rows: Floats) -> Floats:

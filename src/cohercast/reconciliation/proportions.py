@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
-from cohercast._checks import Floats, Integers, as_floats, one_of
-from cohercast.hierarchy import Hierarchy
+from cohercast._checks import Floats, Integers, as_floats
+from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.hierarchy.structure import Name
 from cohercast.reconciliation.residuals import refuse_values
 
@@ -25,13 +25,15 @@ class Split:
         if not self._sizes.all() or (summing.data != np.repeat(summing.data[firsts], self._sizes)).any():
             raise ValueError("top_down and middle_out need every aggregate to be a plain sum or mean of its leaves")
         self._to_sum: Floats = 1 / summing.data[firsts]
-        self._leaves = hierarchy._positions[hierarchy.aggregation_matrix.shape[0] :]
+        self._leaves = hierarchy._leaf_positions
         self._anchors = self._find_anchors(level)
         owners = summing[self._anchors].tocsc()
         self._anchor_of = self._anchors[owners.indices]  # of each leaf
         self._siblings = csr_array((np.ones(owners.nnz), owners.indices, owners.indptr))  # (leaves, anchors)
         self._shares: Floats | None = None
-        if one_of("proportions", rule, RULES) == "forecast_proportions":
+        if rule == "forecast_proportions":
+            if history is not None:
+                raise ValueError(f"history is for proportions={RULES[1]!r} or {RULES[2]!r}; say which")
             self._generations = self._find_tree()
         else:
             self._shares = self._historical_shares(rule, history)
@@ -112,6 +114,10 @@ class Split:
     def _historical_shares(self, rule: str, history: ArrayLike | None) -> Floats:
         nodes, leaves = len(self._hierarchy.nodes), len(self._leaves)
         values = np.zeros(0) if history is None else as_floats("history", history)
+        if values.ndim == 2:
+            values = by_label(
+                "history", history, self._hierarchy.nodes if values.shape[1] == nodes else self._hierarchy.leaves
+            )
         if values.ndim != 2 or values.shape[1] not in (nodes, leaves):
             raise ValueError(f"{rule} needs history: past values, (rows, {leaves}) of the leaves or (rows, {nodes})")
         values = values[:, self._leaves] if values.shape[1] == nodes else values

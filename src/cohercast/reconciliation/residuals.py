@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cohercast import _kernels
-from cohercast._checks import Floats, as_floats, first_index
-from cohercast.hierarchy import Hierarchy
+from cohercast._checks import Floats, first_index
+from cohercast.hierarchy.core import Hierarchy, by_label
 
 LARGEST_VALUE = 1e60  # as in the tick kernel: fourth powers must not overflow
 
@@ -35,7 +35,7 @@ def refuse_values(name: str, values: Floats, hierarchy: Hierarchy, allow_gaps: b
 
 
 def checked_residuals(residuals: ArrayLike, hierarchy: Hierarchy, center: bool) -> Residuals:
-    rows, nodes = as_floats("residuals", residuals), len(hierarchy.nodes)
+    rows, nodes = by_label("residuals", residuals, hierarchy.nodes), len(hierarchy.nodes)
     if rows.ndim != 2 or rows.shape[1] != nodes:
         raise ValueError(f"residuals has shape {rows.shape}, but must be (rows, {nodes}): a column for every node")
     fewest = 1 + center

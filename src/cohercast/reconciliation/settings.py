@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cohercast._checks import Floats, as_floats, one_of, real_number, whole_number
-from cohercast.hierarchy import Hierarchy
+from cohercast.hierarchy.core import Hierarchy, require_nonnegative_weights
 
 AUTO_FORGETTING = (0.995, 0.9999)
 AUTO_STRENGTHS = (0.03, 1.0, 20.0, 400.0)
@@ -119,6 +119,8 @@ def checked_settings(
         raise ValueError("forgetting must be above 0 and at most 1, such as 0.995")
     if not isinstance(prior, Prior):
         one_of("prior, if not a Prior,", prior, ("variance", "bottom_up"))
+    if nonnegative:
+        require_nonnegative_weights(hierarchy)
     horizon = _checked_horizon(hierarchy, horizon)
     strength = _checked_strength(hierarchy, horizon, strength)
     if isinstance(prior, Prior) and strength != "auto":

@@ -1,6 +1,7 @@
 """A reconciler's memory: the engine, and its contents as named arrays."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -80,6 +81,17 @@ class State:
         if self.hierarchy.period > 1:
             window = self.models[0].state.read(self.engine.states[0], "window")
             grown.models[0].state.write(grown.engine.states[0], "window", window)
+        return grown
+
+    def with_horizons(self, horizons: tuple[int, ...]) -> "State":
+        """A copy with further horizons, which start from nothing."""
+        grown = State(self.hierarchy, replace(self.settings, horizon=horizons), self.regressors).allocate()
+        arrays = grown.export()
+        for key, values in self.export().items():
+            h, _, rest = key.partition("/")
+            arrays[f"{horizons.index(self.settings.horizons[int(h)])}/{rest}"] = values
+        grown.restore(arrays)
+        grown.engine.position = self.engine.position
         return grown
 
     def _fields(self) -> Iterator[tuple[str, Record, Floats, str]]:

@@ -61,7 +61,7 @@ class Weights:
                 f"base must be finite, with the {nodes} nodes on its last axis; its shape is {values.shape}"
             )
         rows = values.reshape(-1, nodes)
-        leaves = rows[:, hierarchy._positions[k:]] + (hierarchy._constraints @ rows.T).T @ self.theta[:k]
+        leaves = rows[:, hierarchy._leaf_positions] + (hierarchy._constraints @ rows.T).T @ self.theta[:k]
         leaves = leaves.reshape(*values.shape[:-1], nodes - k)
         extra = np.zeros(0) if regressors is None else as_floats("regressors", regressors)
         if extra.shape[-1:] != (self._regressors,):

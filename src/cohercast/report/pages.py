@@ -13,6 +13,8 @@ from cohercast.reconciliation.forecast import Forecast
 from cohercast.report import plots
 from cohercast.report.html import Part, page
 
+_FEW_FORECASTS = 200
+
 
 def reconciliation_page(
     models: Mapping[str, tuple[Forecast, ArrayLike, ArrayLike]],
@@ -30,6 +32,10 @@ def reconciliation_page(
         skip = len(forecast.mean) // 10
         levels = accuracy.evaluate(forecast, base, outcome, skip, delay=delay)
         findings += _gains(name, levels)
+        if len(forecast.mean) < _FEW_FORECASTS:
+            findings.append(
+                f"{name}: these figures rest on only {len(forecast.mean)} sets of forecasts, and may be chance."
+            )
         line = (slice(-120, None), 0) if forecast.mean.ndim > 2 else slice(-120, None)
         parts: list[Part] = [
             f"After a warm-up of {skip:,} of the {len(forecast.mean):,} sets of forecasts. RRMSE is the percent "

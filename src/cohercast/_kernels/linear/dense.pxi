@@ -26,6 +26,7 @@ cdef class PivotedCholesky:
         with nogil:
             for i in range(size):
                 scale[i] = 1 / sqrt(source[i * size + i]) if source[i * size + i] > 0 else 0
+                scale[i] *= 1 - 1e-9 * i / size  # so that order, not rounding, breaks ties between pivots
             for i in range(size):
                 for j in range(i, size):
                     factor[i * size + j] = source[i * size + j] * scale[i] * scale[j]

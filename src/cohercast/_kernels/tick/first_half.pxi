@@ -19,6 +19,7 @@ cdef inline void read_outcome(const Plan* plan, Workspace* work, Tick* tick) noe
     """Pair the observation with the forecast that falls due: decide tick.outcome and fill tick.error."""
     cdef const double* observed = tick.observed
     cdef const double* base = tick.slot + plan.slot_at.base
+    cdef double* counters = tick.state + plan.at.counters
     cdef double issued = tick.slot[plan.slot_at.scalars + SLOT_ROW]
     cdef double* error = tick.error + plan.size.k_padded
     if plan.size.period > 1:
@@ -29,10 +30,13 @@ cdef inline void read_outcome(const Plan* plan, Workspace* work, Tick* tick) noe
     tick.outcome = COMPLETE
     if read_padded(error, observed, base + plan.size.k_padded, plan.size.m) or issued == <double>GAPS:
         tick.outcome = mark_unknown_outcomes(plan.stored, work, tick)
+    tick.pending, tick.past_unusual = counters[PENDING], tick.slot[plan.slot_at.scalars + SLOT_UNUSUAL] != 0
+    if tick.outcome == COMPLETE:
+        counters[LAST_OUTCOME_COMPLETE] = 1
     tick.learns = tick.outcome != EMPTY and tick.on_schedule
     if tick.learns:
-        tick.state[plan.at.counters + ROWS_SEEN] += 1
-        tick.rows_seen = <long long>tick.state[plan.at.counters + ROWS_SEEN]
+        counters[ROWS_SEEN] += 1
+        tick.rows_seen = <long long>counters[ROWS_SEEN]
         tick.surprise = first_rows_surprise(plan.stored, tick) if tick.rows_seen <= FIRST_ROWS + plan.size.period else 0
         copy(tick.past_inputs, tick.slot + plan.slot_at.inputs, plan.size.p_padded)
         if plan.option.tuned or plan.option.prior != GIVEN_PRIOR:  # nothing else needs the aggregates' errors
@@ -87,8 +91,13 @@ cdef inline void read_forecasts(
 
 
 cdef inline void enqueue_forecasts(const Plan* plan, const Tick* tick) noexcept nogil:
-    tick.slot[plan.slot_at.scalars + SLOT_ROW] = <double>tick.issued
+    cdef double* scalars = tick.slot + plan.slot_at.scalars
+    cdef double* counters = tick.state + plan.at.counters
+    counters[PENDING] += <int>(tick.issued != EMPTY) - <int>(scalars[SLOT_ROW] != <double>EMPTY)
+    scalars[SLOT_ROW], scalars[SLOT_UNUSUAL] = <double>tick.issued, tick.unusual
     if tick.issued != EMPTY:
+        counters[ISSUES] = GAP_MEMORY * counters[ISSUES] + 1
+        counters[GAPPY_ISSUES] = GAP_MEMORY * counters[GAPPY_ISSUES] + (tick.issued == GAPS)
         copy(tick.slot + plan.slot_at.base, tick.base, plan.size.k_padded + plan.size.m_padded)
         copy(tick.slot + plan.slot_at.inputs, tick.inputs, plan.size.p_padded)
 

@@ -1,6 +1,13 @@
 # Missing values. None of this runs on a complete row.
 
-cdef double LEAST_OBSERVED_SHARE = 0.75
+cdef double LEAST_OBSERVED_SHARE = 0.5
+# Outcomes in a row with gaps before partial ones are used: at the start, and more once a whole one has come.
+cdef double PATIENCE = 20, MORE_PATIENCE = 200
+cdef double GAP_MEMORY = 0.98
+
+
+cdef inline bint are_gaps_unusual(const Plan* plan, const Tick* tick) noexcept nogil:
+    return 2 * tick.state[plan.at.counters + GAPPY_ISSUES] < tick.state[plan.at.counters + ISSUES]
 
 
 cdef inline Py_ssize_t split_gaps(double* values, double* missing, Py_ssize_t count) noexcept nogil:
@@ -15,20 +22,32 @@ cdef inline Py_ssize_t split_gaps(double* values, double* missing, Py_ssize_t co
 
 
 cdef Row mark_unknown_outcomes(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
-    """Zero the missing errors and fill `known`. An aggregate with most of its leaves still counts."""
+    """Zero the missing errors and fill `known`.
+
+    Reconciled leaves' errors offset each other, so a partial sum tends to overstate an aggregate's.
+    It is used only when a whole one has not come for long.
+    """
     cdef double* missing = work.nodes
     cdef double* leaves_known = tick.known + plan.size.k_padded
-    cdef double share
-    cdef Py_ssize_t j
-    if split_gaps(tick.error + plan.size.k_padded, missing, plan.size.m_padded) == plan.size.m:
+    cdef double* missed = tick.state + plan.at.missed
+    cdef double* was_complete = tick.state + plan.at.counters + LAST_OUTCOME_COMPLETE
+    cdef double share, longest = 0
+    cdef Py_ssize_t j, gaps = split_gaps(tick.error + plan.size.k_padded, missing, plan.size.m_padded)
+    if gaps == plan.size.m:
         return EMPTY
     for j in range(plan.size.m_padded):
         leaves_known[j] = 1 - missing[j]
     apply(&plan.coverage, missing, tick.known)
     for j in range(plan.size.k_padded):
-        # The variance of a partial sum goes as share (independent leaves) to share^2 (identical ones).
         share = 1 - tick.known[j]
-        tick.known[j] = 1 / (share * sqrt(share)) if share >= LEAST_OBSERVED_SHARE else 0
+        missed[j] = -MORE_PATIENCE if share == 1 or was_complete[0] else missed[j] + 1
+        longest = max(longest, missed[j])
+        tick.known[j] = share == 1
+        if missed[j] > PATIENCE and share >= LEAST_OBSERVED_SHARE - 1e-9:
+            # Its variance goes as share for independent leaves, and as share^2 for identical ones.
+            tick.known[j] = 1 / (share * sqrt(share))
+    was_complete[0] = 0
+    tick.correlates = gaps == 0 or longest > PATIENCE
     return GAPS
 
 

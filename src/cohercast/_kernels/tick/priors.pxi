@@ -3,6 +3,7 @@
 cdef double WILD = 400  # squared standard errors beyond which a row loses weight
 cdef double SUSPECT = 36  # the same just after a wild row, whose echoes reach the next forecasts
 cdef double WILD_WARM_UP = 1e5  # widens that while the scale rests on few rows
+cdef double WILD_MEMORY = 0.998, RECURRENCE = 4
 cdef long long FIRST_ROWS = 3  # and one period
 cdef double FIRST_ROWS_RATIO = 5, FIRST_ROWS_SURPRISE = 1e6
 
@@ -20,33 +21,42 @@ cdef double first_rows_surprise(const Plan* plan, const Tick* tick) noexcept nog
     return FIRST_ROWS_SURPRISE if 0 < FIRST_ROWS_RATIO * min(forecast, outcome) < error else 0
 
 
-cdef inline double largest_surprise(const Plan* plan, const Tick* tick) noexcept nogil:
-    """The row's largest squared base error as a multiple of what counts as wild; at most 1 if none is wild."""
+cdef inline double largest_square(const Plan* plan, const Tick* tick, double limit) noexcept nogil:
+    """The row's largest squared standardised base error, or 0 if none is above the limit."""
     cdef const double* mse = tick.state + plan.at.base_mse
-    cdef double rows = max(tick.rows_seen - 1, 1), surprise = tick.surprise
-    cdef double limit = SUSPECT if tick.state[plan.at.counters + WILD_STREAK] >= 2 else WILD
     cdef Py_ssize_t j, nodes = plan.size.k_padded + plan.size.m_padded
     cdef vec value, excess = splat(0)
-    limit += WILD_WARM_UP / (rows * rows * rows)
+    cdef double largest = 0
     for j in range(nodes // LANES):
         value = (<const vec*>tick.error)[j]
         excess = larger(value * value - limit * (<const vec*>mse)[j], excess)
     if any_above(excess, splat(0)):
         for j in range(nodes):
             if mse[j] > 0:
-                surprise = max(surprise, tick.error[j] * tick.error[j] / (limit * mse[j]))
-    return surprise
+                largest = max(largest, min(tick.error[j] * tick.error[j] / mse[j], LARGEST_VALUE))
+    return largest
 
 
 cdef inline double row_weight(const Plan* plan, const Tick* tick) noexcept nogil:
-    """Near 0 for a wild row, until wild rows have lasted long enough to be the new normal."""
-    cdef double* streak = tick.state + plan.at.counters + WILD_STREAK
-    cdef double surprise = largest_surprise(plan, tick)
+    """Near 0 for a wild row, unless wild rows have lasted, or keep coming back at the same size."""
+    cdef double* counters = tick.state + plan.at.counters
+    cdef double rows = max(tick.rows_seen - 1, 1), streak = counters[WILD_STREAK]
+    cdef double limit = (SUSPECT if streak >= 2 else WILD) + WILD_WARM_UP / (rows * rows * rows)
+    limit = max(limit, counters[WILD_TOLERANCE])
+    cdef double square = largest_square(plan, tick, limit), surprise = max(square / limit, tick.surprise)
+    if square > limit:
+        # One reading's echoes in later forecasts are mostly smaller than it, and earn no tolerance.
+        if not counters[WILD_LAST] and RECURRENCE * square >= counters[WILD_PEAK] and square > WILD:
+            counters[WILD_TOLERANCE] = RECURRENCE * max(counters[WILD_TOLERANCE], WILD * (counters[WILD_PEAK] > WILD))
+        counters[WILD_PEAK] = max(counters[WILD_PEAK], square)
+    counters[WILD_LAST] = surprise > 1
+    counters[WILD_PEAK] *= WILD_MEMORY
+    counters[WILD_TOLERANCE] *= WILD_MEMORY
     if surprise <= 1:
-        streak[0] = max(streak[0] - 1, 0.0)
+        counters[WILD_STREAK] = max(streak - 1, 0.0)
         return 1
-    streak[0] = min(streak[0] + 1, plan.option.probation + PAD)
-    return 1 if streak[0] > plan.option.probation else 1 / (surprise * surprise)
+    counters[WILD_STREAK] = min(streak + 1, plan.option.probation + PAD)
+    return 1 if counters[WILD_STREAK] > plan.option.probation else 1 / (surprise * surprise)
 
 
 cdef inline void track_base_mse(const Plan* plan, const Tick* tick, const double* known) noexcept nogil:

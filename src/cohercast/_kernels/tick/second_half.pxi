@@ -127,7 +127,9 @@ cdef inline void add_up(const Plan* plan, Tick* tick) noexcept nogil:
 
 cdef inline void issue(const Plan* plan, Workspace* work, const Tick* tick) noexcept nogil:
     cdef Py_ssize_t j
-    predict_variance(plan, work, tick)
+    predict_variance(plan, work, tick, plan.at.variance, False)
+    if tick.unusual:
+        predict_variance(plan, work, tick, plan.at.gap_trackers, True)
     if plan.option.full_covariance:
         aggregate_variances(plan.stored, work, tick)
     if tick.issued == GAPS:

@@ -30,18 +30,22 @@ cdef inline double* locate(const Stream* stream, Py_ssize_t t, Py_ssize_t member
     return stream.data + t * stream.per_tick + member * stream.per_member + offset
 
 
-cdef inline bint must_skip(const Plan* plan, const Call* call, Py_ssize_t t, Py_ssize_t member) noexcept nogil:
+cdef inline bint must_skip(const Plan* plan, const Call* call, const Tick* tick, Py_ssize_t t) noexcept nogil:
     """Whether a fleet member has a bad value at this tick, at any horizon."""
+    cdef double* after_observing = tick.state + plan.at.counters + SKIPPED_OBSERVATION
+    cdef Py_ssize_t member = tick.member
     cdef (const Stream*)[3] streams = [&call.base, &call.observed, &call.regressors]
     cdef const double* row_variance = locate(&call.row_variance, t, member, 0)
     cdef Py_ssize_t i
-    cdef bint bad = False
+    cdef bint bad = call.mode == ISSUE and after_observing[0] != 0
     for i in range(3):
         if streams[i].data != NULL:
             bad |= has_overflow(locate(streams[i], t, member, 0), streams[i].per_member)
     if row_variance != NULL:
         for i in range(call.horizons):
             bad |= not 0 < row_variance[i] <= LARGEST_VALUE
+    if call.mode == OBSERVE:
+        after_observing[0] = bad
     if call.skipped != NULL and call.horizon == 0:
         call.skipped[t * call.members + member] = bad
     return bad
@@ -50,7 +54,7 @@ cdef inline bint must_skip(const Plan* plan, const Call* call, Py_ssize_t t, Py_
 cdef inline void admit(const Plan* plan, Workspace* work, const Call* call, Tick* tick, Py_ssize_t t) noexcept nogil:
     """Find a tick's arguments, and read its forecasts."""
     cdef Py_ssize_t member = tick.member, offset = call.horizon * (plan.size.k + plan.size.m)
-    cdef bint skip = plan.option.fleet and must_skip(plan, call, t, member)
+    cdef bint skip = plan.option.fleet and must_skip(plan, call, tick, t)
     cdef const double* row_variance = locate(&call.row_variance, t, member, call.horizon)
     tick.outcome, tick.issued, tick.learns = EMPTY, EMPTY, False
     tick.observed = NULL if skip else locate(&call.observed, t, member, 0)
@@ -77,6 +81,7 @@ cdef inline void run_stages(const Plan* plan, Workspace* work, const Call* call,
     for i in range(waiting):
         if mode == STEP or mode == OBSERVE:
             read_outcome(plan, work, &ticks[i])
+        ticks[i].unusual = ticks[i].issued == GAPS and are_gaps_unusual(plan, &ticks[i])
         if enqueue:
             enqueue_forecasts(plan, &ticks[i])
     for i in range(waiting):
@@ -104,8 +109,8 @@ cdef inline void run_stages(const Plan* plan, Workspace* work, const Call* call,
         add_up(plan, &ticks[i])
     for i in range(waiting):
         if ticks[i].outcome != EMPTY:
-            track_variance(plan, &ticks[i])
-            if plan.option.full_covariance:
+            track_variance(plan, &ticks[i], plan.at.gap_trackers if ticks[i].past_unusual else plan.at.variance)
+            if plan.option.full_covariance and (ticks[i].outcome == COMPLETE or ticks[i].correlates):
                 track_correlation(plan.stored, work, &ticks[i])
         if ticks[i].issued != EMPTY:
             issue(plan, work, &ticks[i])
@@ -124,7 +129,7 @@ cdef inline void fetch_ahead(const Plan* plan, const Call* call, const Tick* tic
     """A fleet outgrows the cache: ask for what the same place in the next batch of ticks will need."""
     cdef Py_ssize_t members = 1 if call.last_tick - call.first_tick >= PAD else PAD
     cdef Py_ssize_t ahead = members * call.base.per_member, nodes = plan.size.k + plan.size.m
-    cdef Py_ssize_t portion = plan.size.state * members // <size_t>PAD
+    cdef Py_ssize_t portion = plan.at.missed * members // <size_t>PAD
     if tick.member + members >= call.members or plan.size.state > LARGEST_FETCH:
         return
     fetch(tick.state + members * plan.size.state + (place * portion if members == 1 else 0), portion)

@@ -63,7 +63,8 @@ cdef void refresh_mixture(const Plan* plan, Workspace* work, const Tick* tick) n
     cdef const vec* loss = <const vec*>(tick.state + plan.at.loss + plan.size.k_padded)
     cdef vec* mixture = <vec*>(tick.state + plan.at.mixture)
     # Half the number of independent rows, as in a Gaussian likelihood.
-    cdef double sharpness = 0.5 * tick.state[plan.at.counters + TUNING_ROWS] / plan.option.overlap
+    cdef double overlap = max(tick.pending / plan.option.update_every, 1.0)
+    cdef double sharpness = 0.5 * tick.state[plan.at.counters + TUNING_ROWS] / overlap
     cdef vec best, lowest, total, value
     for j in range(width):
         best, lowest, total = loss[j], splat(INFINITY), splat(0)

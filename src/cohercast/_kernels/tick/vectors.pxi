@@ -21,8 +21,11 @@ cdef inline bint read_padded(
     """Copy a caller's values into a padded vector, less another if given; say whether any result is NaN."""
     cdef Py_ssize_t j, whole = count // LANES
     cdef vec value, total = splat(0)
-    for j in range((count + LANES - 1) // LANES):
-        value = (<const vec*>source)[j] if j < whole else load_first(source + j * LANES, count - j * LANES)
+    for j in range((count + PAD - 1) // <size_t>PAD * (PAD // LANES)):
+        if j < whole:
+            value = (<const vec*>source)[j]
+        else:
+            value = load_first(source + whole * LANES, count % LANES if j == whole else 0)
         if less != NULL:
             value -= (<const vec*>less)[j]
         (<vec*>target)[j] = value

@@ -18,9 +18,9 @@ def report():
 
 
 @pytest.fixture
-def timed(benchmark):
+def timed(pytestconfig):
     """False under --benchmark-disable, which only checks that everything executes."""
-    return benchmark.enabled
+    return not pytestconfig.getoption("benchmark_disable")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -14,7 +14,7 @@ def verdict(contender, ratio):
     if contender.name.startswith("floor"):
         return f"{contender.name} is {ratio:.0%} of it"
     if contender.name == "two workers":
-        return f"two workers **{1 / ratio:.2f}x** (target 1.7)"
+        ratio = 1 / ratio
     target = (
         "" if contender.target is None else f" (target {contender.target:.3g}{', missed' * (ratio < contender.target)})"
     )

@@ -176,7 +176,7 @@ def fleet(method, members, ticks=64, workers=1):
 def _(method):
     yield Contender("cohercast", fleet(method, 1024), 64 * 1024)
     yield published(200)
-    yield Contender("two workers", on_all_cores(fleet(method, 1024, workers=2)), 64 * 1024)
+    yield Contender("two workers", on_all_cores(fleet(method, 1024, workers=2)), 64 * 1024, 1.7)
     # Each tick reads 32 doubles, writes 93, and turns over one slot of the queue; `step` also all of the state.
     model = cc.OnlineReconciler(DAY, **FIXED)._state.models[0]
     streamed, state = np.zeros((64, 1024 * (125 + model.slot.size))), np.zeros(1024 * model.state.size)
@@ -260,7 +260,7 @@ def _():
 def _():
     x, y = noise(2, 100_000, 96)
     yield Contender("cohercast", partial(cc.score, x, y), len(x))
-    yield Contender("two workers", on_all_cores(partial(cc.score, x, y, workers=2)), len(x))
+    yield Contender("two workers", on_all_cores(partial(cc.score, x, y, workers=2)), len(x), 1.7)
 
 
 @row("score, N = 96, one instance", "instance")
@@ -398,7 +398,7 @@ def _(rows, step):
 @row(
     "command line, {}, {:,} rows of {}",
     "row",
-    [(c, r, k) for c in ("reconcile", "score") for r, k in ((10**6, "Parquet"), (10**6, "CSV"), (10**4, "CSV"))],
+    [(c, r, k) for c in ("reconcile", "score") for r, k in ((10**6, "Parquet"), (10**6, "CSV"), (10**5, "CSV"))],
 )
 def _(command, rows, kind):
     import pandas as pd

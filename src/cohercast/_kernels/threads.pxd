@@ -3,7 +3,6 @@
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_t:
         pass
-    int pthread_join(pthread_t thread, void** result)
 
 cdef extern from * nogil:
     """
@@ -27,8 +26,18 @@ cdef extern from * nogil:
         pthread_attr_destroy(&attributes);
         return !failed;
     }
+
+    /* Waking from sleep takes longer than a short call's last piece, so poll for a moment first. */
+    static inline void join_thread(pthread_t thread) {
+    #if defined(__GLIBC__)
+        for (int tries = 0; tries < 500; tries++, sched_yield())
+            if (!pthread_tryjoin_np(thread, NULL)) return;
+    #endif
+        pthread_join(thread, NULL);
+    }
     """
     bint start_thread(pthread_t* thread, void* (*work)(void*) noexcept nogil, void* argument, bint parent_works)
+    void join_thread(pthread_t thread)
     bint claim(int* flag)
     void release(int* flag)
     Py_ssize_t take_ticket(Py_ssize_t* counter)
@@ -41,15 +50,20 @@ ctypedef void (*Task)(void* context, Py_ssize_t worker, Py_ssize_t piece) noexce
 cdef struct Crew:
     Task task
     void* context
-    Py_ssize_t pieces, next_piece, next_worker
+    Py_ssize_t pieces, workers, next_worker
+    Py_ssize_t[MOST_THREADS] next_piece  # of each worker's share
 
 
 cdef inline void* take_pieces(void* argument) noexcept nogil:
+    """A worker does its own share, which its cache holds from the last call, and then helps with the others."""
     cdef Crew* crew = <Crew*>argument
-    cdef Py_ssize_t worker = take_ticket(&crew.next_worker), piece = take_ticket(&crew.next_piece)
-    while piece < crew.pieces:
-        crew.task(crew.context, worker, piece)
-        piece = take_ticket(&crew.next_piece)
+    cdef Py_ssize_t turn, share, piece, worker = take_ticket(&crew.next_worker)
+    for turn in range(crew.workers):
+        share = (worker + turn) % crew.workers
+        piece = take_ticket(&crew.next_piece[share])
+        while piece < crew.pieces * (share + 1) // crew.workers:
+            crew.task(crew.context, worker, piece)
+            piece = take_ticket(&crew.next_piece[share])
     return NULL
 
 
@@ -57,12 +71,16 @@ cdef inline void share_out(
     Task task, void* context, Py_ssize_t pieces, Py_ssize_t workers, bint caller_works
 ) noexcept nogil:
     """Run every piece on at most `workers` threads. No signal can cut this short."""
-    cdef Crew crew = Crew(task, context, pieces, 0, 0)
+    cdef Crew crew
     cdef pthread_t[MOST_THREADS] threads
     cdef Py_ssize_t i, _, started = 0
-    for _ in range(min(workers, pieces, <Py_ssize_t>MOST_THREADS) - caller_works):
+    crew.task, crew.context, crew.pieces = task, context, pieces
+    crew.workers, crew.next_worker = min(workers, pieces, <Py_ssize_t>MOST_THREADS), 0
+    for i in range(crew.workers):
+        crew.next_piece[i] = pieces * i // crew.workers
+    for _ in range(crew.workers - caller_works):
         started += start_thread(&threads[started], take_pieces, &crew, caller_works)
     if caller_works or started == 0:
         take_pieces(&crew)
     for i in range(started):
-        pthread_join(threads[i], NULL)
+        join_thread(threads[i])

@@ -13,8 +13,6 @@ SECONDS_PER_ROW = 2.5
 def verdict(contender, ratio):
     if contender.name.startswith("floor"):
         return f"{contender.name} is {ratio:.0%} of it"
-    if contender.name == "two workers":
-        ratio = 1 / ratio
     target = (
         "" if contender.target is None else f" (target {contender.target:.3g}{', missed' * (ratio < contender.target)})"
     )

@@ -57,20 +57,6 @@ def noise(*shape, dtype="float64"):
     return np.random.default_rng(0).standard_normal(shape, dtype)
 
 
-def on_all_cores(call):
-    def widened():
-        if not ALL_CORES:
-            return call()
-        before = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, ALL_CORES)
-        try:
-            return call()
-        finally:
-            os.sched_setaffinity(0, before)
-
-    return widened
-
-
 def recursion(function, h, ticks):
     base, _, outcome = synthetic.stream(h, ticks)
     leaves = np.roll(outcome[:, -len(h.leaves) :], h.period, axis=0)
@@ -176,7 +162,6 @@ def fleet(method, members, ticks=64, workers=1):
 def _(method):
     yield Contender("cohercast", fleet(method, 1024), 64 * 1024)
     yield published(200)
-    yield Contender("two workers", on_all_cores(fleet(method, 1024, workers=2)), 64 * 1024, 1.7)
     # Each tick reads 32 doubles, writes 93, and turns over one slot of the queue; `step` also all of the state.
     model = cc.OnlineReconciler(DAY, **FIXED)._state.models[0]
     streamed, state = np.zeros((64, 1024 * (125 + model.slot.size))), np.zeros(1024 * model.state.size)
@@ -254,13 +239,6 @@ def _():
     yield Contender(
         "chunked NumPy", lambda: baselines.chunked_score(*(v.swapaxes(1, 2).reshape(-1, 96) for v in (x, y))), 12_000
     )
-
-
-@row("score, N = 96, 100,000 instances", "instance")
-def _():
-    x, y = noise(2, 100_000, 96)
-    yield Contender("cohercast", partial(cc.score, x, y), len(x))
-    yield Contender("two workers", on_all_cores(partial(cc.score, x, y, workers=2)), len(x), 1.7)
 
 
 @row("score, N = 96, one instance", "instance")

@@ -31,11 +31,11 @@ def test_row(name, benchmark, timed, report):
             times[contender.name].append(seconds(contender.call, 0.02 * timed) / contender.units)
 
     take_turns()
+    benchmark.pedantic(contenders[0].call, rounds=3)
     if timed:
         turn = seconds(take_turns)
         for _ in range(max(1, min(30, int(SECONDS_PER_ROW / turn)))):
             take_turns()
-        benchmark.pedantic(contenders[0].call, rounds=3)
         best = {name: min(turns) for name, turns in times.items()}
         benchmark.extra_info.update(best)
         others = "; ".join(verdict(other, best[other.name] / best["cohercast"]) for other in contenders[1:])

@@ -17,7 +17,7 @@ import cohercast as cc
 from benches import soak, synthetic
 from benches.synthetic import DAY
 from benches.timing import duration, fastest, seconds
-from benches.workloads import FIXED, c_function, fleet, noise, replay
+from benches.workloads import FIXED, c_step, fleet, noise, replay
 from cohercast.embed.reconciler import address
 
 CURVES = {}
@@ -99,21 +99,14 @@ def test_plot(timed):
 def test_latency(timed, report):
     count = 200_000 if timed else 100
     base, observed, _ = synthetic.stream(DAY, count)
-    step, clock = c_function("reconciler", "step", *[ctypes.c_void_p] * 6), ctypes.CDLL(None).clock_gettime
+    step, clock = c_step(), ctypes.CDLL(None).clock_gettime
     clock.argtypes, monotonic = [ctypes.c_int, ctypes.c_void_p], time.CLOCK_MONOTONIC
 
     @numba.njit
     def from_c(state, base, observed):
         stamps, out = np.zeros((len(base), 2), np.int64), np.empty(64)
         for t in range(len(base)):
-            step(
-                state,
-                base.ctypes.data + 248 * t,
-                observed.ctypes.data + 8 * t,
-                out.ctypes.data,
-                out.ctypes.data + 256,
-                0,
-            )
+            step(state, base, observed, t, out)
             clock(monotonic, stamps.ctypes.data + 16 * t)
         return stamps[:, 0] * 10**9 + stamps[:, 1], out
 

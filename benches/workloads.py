@@ -121,25 +121,31 @@ def c_function(module, name, *arguments):
     return ctypes.CFUNCTYPE(ctypes.c_int, *arguments)(get_cython_function_address(f"cohercast.embed.{module}", name))
 
 
+def c_step():
+    """Tick t of a 7 x 24 stream through the .pxd, for numba loops. `out` holds 32 means and then 32 variances."""
+    import numba
+
+    tick = c_function("reconciler", "step", *[ctypes.c_void_p] * 6)
+
+    @numba.njit(inline="always")
+    def step(state, base, observed, t, out):
+        tick(state, base.ctypes.data + 248 * t, observed.ctypes.data + 8 * t, out.ctypes.data, out.ctypes.data + 256, 0)
+
+    return step
+
+
 @row("step through the .pxd, fixed, 7 x 24", "tick")
 def _():
     import numba
 
     from cohercast.embed.reconciler import address
 
-    step, r = c_function("reconciler", "step", *[ctypes.c_void_p] * 6), cc.OnlineReconciler(DAY, **FIXED)
+    step, r = c_step(), cc.OnlineReconciler(DAY, **FIXED)
 
     @numba.njit
     def loop(state, base, observed, out):
         for t in range(len(base)):
-            step(
-                state,
-                base.ctypes.data + 248 * t,
-                observed.ctypes.data + 8 * t,
-                out.ctypes.data,
-                out.ctypes.data + 256,
-                0,
-            )
+            step(state, base, observed, t, out)
 
     base, observed, _ = synthetic.stream(DAY, 4000)
     yield Contender("cohercast", lambda: loop(address(r), base, observed, np.empty(64)), 4000)

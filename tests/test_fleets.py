@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cohercast as cc
-from benches.synthetic import DAY, TREE, stream
+from benches.synthetic import DAY, TREE, random_hierarchy, stream
 from tests.twins import assert_identical
 
 
@@ -34,6 +34,64 @@ def test_each_member_equals_a_lone_reconciler_whatever_its_neighbours_hold(h, se
         alone = cc.OnlineReconciler(h, **settings).run(base[:, member], observed[:, member])
         assert_array_equal(f.mean[:, member], alone.mean)
         assert_array_equal(f.variance[:, member], alone.variance)
+
+
+def troubled_fleet(h, members, ticks):
+    """Each member has its own troubles, so that no two lanes take the same branches."""
+    rng = np.random.default_rng(1)
+    base, observed = fleet(h, members, ticks)
+    extra = {
+        "regressors": rng.normal(size=(ticks, members, 2)),
+        "row_variance": rng.uniform(0.5, 2, (ticks, members)),
+    }
+    series = observed.reshape(ticks, members, -1)
+    for values in (base, series, extra["regressors"]):
+        values[rng.random(values.shape) < rng.choice([0, 0.001, 0.02], (members, 1))] = np.nan
+        values[rng.random((ticks, members)) < rng.choice([0, 0.03], members)] = np.nan
+        values[rng.random(values.shape) < rng.choice([0, 0.002], (members, 1))] *= 1e4
+    base[:40, 1] = base[:, 2, 0] = series[20:, 3, 0] = np.nan
+    base[100:200, 4] = series[100:200, 4] = 0
+    series[150:, 5] *= 30
+    series[1, 6] *= 1e3
+    base[70, 7, 0] = series[90, -1] = extra["regressors"][110, 0] = extra["row_variance"][130, 8] = np.inf
+    return base, observed, extra
+
+
+SHAPES = {
+    "pair": cc.Hierarchy.from_edges({"total": ["north", "south"]}),
+    "day": DAY,
+    "11 x 13": random_hierarchy(11, 13),
+    "sparse": cc.Hierarchy.from_matrix(np.kron(np.eye(18), [1, 0.7])),
+    "reordered": cc.Hierarchy.from_constraints([[1, -1, -1, 0, 0, 0], [0, 0, 0, 1, -1, -2]]),
+    "cross-temporal": TREE.cross(cc.Hierarchy.temporal([2, 1])),
+}
+SETTINGS = [
+    {},
+    {"forgetting": 0.99, "prior": cc.Prior(2.0, 0.1), "nonnegative": True},
+    {"forgetting": 0.99, "strength": "mint", "full_covariance": True},
+    {"strength": 3, "prior": "bottom_up", "update_every": 3},
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize("name", SHAPES)
+def test_members_in_lanes_give_a_lone_reconcilers_bits(name, settings, isa):
+    h, members = SHAPES[name], 15
+    base, observed, extra = troubled_fleet(h, members, 400)
+    r = cc.OnlineReconciler(h, batch=members, **settings)
+    early = r.run(base[:333], observed[:333], **{key: values[:333] for key, values in extra.items()})
+    r = pickle.loads(pickle.dumps(r))
+    late = r.run(base[333:], observed[333:], **{key: values[333:] for key, values in extra.items()})
+    assert r._engine.states[0].shape[1] > 1
+    assert early.skipped.sum() == 4
+    base[:333][early.skipped] = observed[:333][early.skipped] = np.nan
+    extra["regressors"][:333][early.skipped] = extra["row_variance"][:333][early.skipped] = 1
+    for member in range(members):
+        lone = cc.OnlineReconciler(h, **settings)
+        f = lone.run(base[:, member], observed[:, member], **{key: values[:, member] for key, values in extra.items()})
+        for part in ("mean", "variance", "degrees_of_freedom"):
+            assert_array_equal(np.r_[getattr(early, part), getattr(late, part)][:, member], getattr(f, part))
+        assert_array_equal(r.weights(member=member).theta, lone.weights().theta)
 
 
 def test_workers_steps_and_horizons_change_nothing(isa, rng):

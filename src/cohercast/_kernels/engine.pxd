@@ -6,8 +6,8 @@ cdef struct Core:  # all that a tick needs without the GIL
     Plan* plans  # one a horizon
     double** states
     double** queues
-    Workspace* workspaces  # workers x horizons
-    Py_ssize_t horizons, members, workers, nodes, series, regressors
+    Workspace** workspaces  # workers x horizons
+    Py_ssize_t horizons, members, groups, workers, nodes, series, regressors
     double tick_cost  # rough nanoseconds for one member
     long long clock
     bint issued  # at the current tick

@@ -59,18 +59,18 @@ cdef bint is_refused(const Core* core, const Call* call, Py_ssize_t ticks) noexc
     return False
 
 
-cdef void run_members(void* context, Py_ssize_t worker, Py_ssize_t piece) noexcept nogil:
+cdef void run_groups(void* context, Py_ssize_t worker, Py_ssize_t piece) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef const Core* core = job.core
     cdef Call call = job.call[0]
     cdef Py_ssize_t h
-    call.first_member, call.last_member = 0, core.members
+    call.first_group, call.last_group = 0, core.groups
     if job.pieces > 1:
-        call.first_member = core.members * piece // job.pieces
-        call.last_member = core.members * (piece + 1) // job.pieces
+        call.first_group = core.groups * piece // job.pieces
+        call.last_group = core.groups * (piece + 1) // job.pieces
     for h in range(core.horizons):
         call.horizon, call.states, call.queues = h, core.states[h], core.queues[h]
-        core.kernel.advance(&core.plans[h], &core.workspaces[worker * core.horizons + h], &call)
+        core.kernel.advance(&core.plans[h], core.workspaces[worker * core.horizons + h], &call)
 
 
 cdef void run_ticks(Core* core, Call* call, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
@@ -82,45 +82,18 @@ cdef void run_ticks(Core* core, Call* call, Py_ssize_t first, Py_ssize_t last) n
             core.workers - 1.0, (last - first) * core.members * core.tick_cost / (2 * THREAD_NANOSECONDS)
         )
     if workers > 1:
-        job.pieces = min(workers * PIECES_PER_WORKER, core.members)
+        job.pieces = min(workers * PIECES_PER_WORKER, core.groups)
     if core.plans[0].option.windowed:  # its Python runs off the main thread, where Ctrl-C cannot split a tick
-        share_out(run_members, &job, job.pieces, workers, False)
+        share_out(run_groups, &job, job.pieces, workers, False)
     elif workers > 1:
-        share_out(run_members, &job, job.pieces, workers, True)
+        share_out(run_groups, &job, job.pieces, workers, True)
     else:
-        run_members(&job, 0, 0)
+        run_groups(&job, 0, 0)
     if call.mode == STEP or call.mode == OBSERVE:
         core.clock += last - first
     if call.mode != PREDICT:
         core.issued = call.mode != OBSERVE
         core.started |= core.issued
-
-
-cdef void carve(const Plan* plan, Workspace* work, Arena* arena) noexcept nogil:
-    cdef const Sizes* size = &plan.size
-    cdef Py_ssize_t i, nodes = size.k_padded + size.m_padded, systems = size.ticks_per_solve * size.candidates
-    cdef Tick* tick
-    work.solutions = take(arena, (systems + PAD) * size.p_padded)
-    work.systems = take(arena, systems * (size.packed + size.p_padded))
-    for i in range(size.ticks_per_solve if arena.start != NULL else 0):
-        work.ticks[i].solutions = work.solutions + i * size.candidates * size.p_padded
-        work.ticks[i].systems = work.systems + i * size.candidates * (size.packed + size.p_padded)
-    for i in range(size.ticks_per_solve):
-        tick = &work.ticks[i]
-        tick.error, tick.residuals = take(arena, nodes), take(arena, nodes)
-        tick.base, tick.known = take(arena, nodes), take(arena, nodes)
-        tick.past_inputs, tick.inputs = take(arena, size.p_padded), take(arena, size.p_padded)
-        tick.absent, tick.leaf_mse = take(arena, size.p_padded), take(arena, size.m_padded)
-        tick.strengths = take(arena, size.candidates)
-        tick.prior = take(arena, 0 if plan.option.prior == GIVEN_PRIOR else size.packed)
-    work.nodes, work.more_nodes = take(arena, nodes), take(arena, nodes)
-    work.variances, work.tails = take(arena, nodes), take(arena, nodes)
-    work.correction = take(arena, size.m_padded)
-    work.scores = take(arena, (size.candidates + PAD) * (size.levels + 1))
-    work.overlaps = take(arena, plan.overlap.outputs_padded)
-    work.products = take(arena, size.candidates * (size.m_padded + size.p_padded))
-    work.dense_factor = take(arena, size.p_padded * size.p_padded if plan.option.lapack else 0)
-    work.factor = take(arena, 0 if plan.option.windowed else PAD * (size.packed + 5 * size.p_padded))
 
 
 cdef inline object view(const double* data, Py_ssize_t count):
@@ -139,10 +112,10 @@ cdef void solve_window(const Call* call, Workspace* work, Tick* tick, bint enque
                 view(tick.past_inputs, size.p), view(tick.error + size.k_padded, size.m),
                 tick.weight, tick.slot[plan.slot_at.scalars + SLOT_ROW_VARIANCE],
             )
-        if tick.issued != EMPTY:
+        if tick.issued:
             tick.data_weight = solver.solve(
                 view(tick.inputs, size.p),
-                view(tick.absent, size.p) > 0 if tick.issued == GAPS else None,
+                view(tick.absent, size.p) > 0 if tick.gappy else None,
                 view(tick.strengths, count),
                 view(work.solutions, count * size.p_padded).reshape(count, -1),
                 view(work.products, count * (size.m_padded + size.p_padded)).reshape(count, -1),
@@ -150,7 +123,7 @@ cdef void solve_window(const Call* call, Workspace* work, Tick* tick, bint enque
             )
     except BaseException as error:
         engine.failure = error
-        tick.issued = EMPTY
+        tick.issued, tick.gappy = 0, 1
 
 
 cdef inline double* ready_data(array, tuple shape, Py_ssize_t ticks, bint writable) noexcept:
@@ -187,11 +160,12 @@ cdef class Engine:
         self.base_shape, self.observed_shape, self.regressor_shape = shapes
         self.row_shape = self.base_shape[:len(self.base_shape) - 1]
         core.kernel = <const TickKernel*>kernel
-        core.horizons, core.members, core.workers = horizons, members, min(workers, members)
+        core.horizons, core.members, core.groups = horizons, members, (members - 1) // core.kernel.group + 1
+        core.workers = min(workers, core.groups)
         core.plans = <Plan*>self.keep(np.zeros(horizons * sizeof(Plan), np.uint8))
         core.states = <double**>self.keep(np.zeros(horizons, np.uintp))
         core.queues = <double**>self.keep(np.zeros(horizons, np.uintp))
-        core.workspaces = <Workspace*>self.keep(np.zeros(core.workers * horizons * sizeof(Workspace), np.uint8))
+        core.workspaces = <Workspace**>self.keep(np.zeros(core.workers * horizons, np.uintp))
         for h in range(horizons):
             self.load_plan(&core.plans[h], models[h])
             core.tick_cost += models[h].tick_cost
@@ -204,8 +178,8 @@ cdef class Engine:
         carve_all(core, &arena)
         for h in range(horizons):
             size, delay = core.plans[h].size, core.plans[h].option.delay
-            self.states.append(owned_view(memory, core.states[h], (members, size.state)))
-            self.queues.append(owned_view(memory, core.queues[h], (members, delay, size.slot)))
+            self.states.append(by_member(core, memory, core.states[h], (size.state,)))
+            self.queues.append(by_member(core, memory, core.queues[h], (delay, size.slot)))
 
     cdef void* keep(self, array) except? NULL:
         """A cache-aligned copy that lives as long as the engine."""
@@ -225,7 +199,7 @@ cdef class Engine:
         for i, matrix in enumerate(model.operators):
             operator = operators[i]
             operator.outputs, operator.inputs = matrix.shape
-            operator.outputs_padded = (operator.outputs + PAD - 1) // PAD * PAD
+            operator.outputs_padded = matrix.outputs_padded
             operator.dense, operator.values = <double*>self.keep(matrix.dense), <double*>self.keep(matrix.values)
             operator.starts, operator.columns = <int*>self.keep(matrix.starts), <int*>self.keep(matrix.columns)
         plan.forgetting, plan.strengths = <double*>self.keep(model.forgetting), <double*>self.keep(model.strengths)
@@ -337,14 +311,15 @@ cdef class Engine:
 
 
 cdef void carve_all(Core* core, Arena* arena) noexcept:
-    cdef Py_ssize_t h, worker
+    cdef Py_ssize_t h, worker, lanes = core.groups * core.kernel.group
     for h in range(core.horizons):
-        core.states[h] = take(arena, core.members * core.plans[h].size.state)
-        core.queues[h] = take(arena, core.members * core.plans[h].option.delay * core.plans[h].size.slot)
+        core.states[h] = take(arena, lanes * core.plans[h].size.state)
+        core.queues[h] = take(arena, lanes * core.plans[h].option.delay * core.plans[h].size.slot)
         for worker in range(core.workers):
-            carve(&core.plans[h], &core.workspaces[worker * core.horizons + h], arena)
+            core.workspaces[worker * core.horizons + h] = core.kernel.carve(&core.plans[h], arena)
 
 
-cdef object owned_view(cnp.ndarray memory, const double* start, tuple shape):
-    cdef Py_ssize_t offset = start - <double*>cnp.PyArray_DATA(memory)
-    return np.ndarray(shape, np.float64, memory, offset * sizeof(double))
+cdef object by_member(const Core* core, cnp.ndarray memory, const double* start, tuple shape):
+    """A view of (groups, members of a group, *shape), which owns its memory."""
+    cdef Py_ssize_t offset = (start - <double*>cnp.PyArray_DATA(memory)) * sizeof(double)
+    return np.moveaxis(np.ndarray((core.groups, *shape, core.kernel.group), np.float64, memory, offset), -1, 1)

@@ -16,8 +16,6 @@ cdef extern from "lanes.h" nogil:
     vec rough_root(vec v, bint inverse)
     vec even_lanes(vec a, vec b)
     vec odd_lanes(vec a, vec b)
-    vec next_lanes(vec a, vec b)
-    vec with_lane(vec v, Py_ssize_t position, double value)
     void transpose(vec* square)
 
     vec load_floats(const float* source)

@@ -1,11 +1,12 @@
 # The plain structs of the reconciliation tick. reconciliation/layout.py decides every size and offset.
 #
-# k aggregates, m leaves, p inputs (the k incoherences, then any regressors). Vectors are padded with
-# zeros to a multiple of PAD doubles, whatever the lane width. A node vector is [aggregates | leaves],
-# each part padded. A packed matrix holds the lower triangle row by row, each row padded.
+# k aggregates, m leaves, p inputs (the k incoherences, then any regressors). Arrays are padded with
+# zeros to a multiple of PAD, whatever the lane width. A node array is [aggregates | leaves], each part
+# padded. A packed matrix holds the lower triangle row by row, each row padded. Sizes count reals.
 
-cdef enum:
-    PAD = 8
+from cohercast._kernels.arena cimport Arena
+from cohercast._kernels.members cimport PAD, Members, real
+
 
 cdef enum PriorKind:
     GIVEN_PRIOR, BOTTOM_UP_PRIOR, VARIANCE_PRIOR
@@ -13,7 +14,7 @@ cdef enum PriorKind:
 cdef enum Mode:  # what a call does with each tick
     STEP, OBSERVE, ISSUE, PREDICT
 
-cdef enum Row:  # how much of a row of input exists
+cdef enum:  # how much of a queued row of forecasts exists
     EMPTY, COMPLETE, GAPS
 
 cdef enum:  # entries of a model's counters
@@ -27,13 +28,13 @@ cdef enum:  # entries of a queue slot's scalars
 cdef struct Sizes:
     Py_ssize_t k, m, p
     Py_ssize_t k_padded, m_padded, p_padded
-    Py_ssize_t packed  # doubles in a packed p x p matrix
+    Py_ssize_t packed  # of a packed p x p matrix
     Py_ssize_t factors  # forgetting factors
     Py_ssize_t candidates  # factors x strengths
     Py_ssize_t levels
     Py_ssize_t period  # ticks that a leaf series spans; 1 unless temporal
     Py_ssize_t ticks_per_solve
-    Py_ssize_t state, slot  # doubles in one model's state, and in one slot of its queue
+    Py_ssize_t state, slot  # of one model's state, and of one slot of its queue
 
 
 cdef struct StateOffsets:
@@ -66,49 +67,62 @@ cdef struct Operator:  # a matrix, as compressed sparse rows and, where that is 
     const double* values
 
 
-cdef struct Tick:  # one model's tick, as it passes from stage to stage
-    double* state
-    double* slot
-    const double* observed
+cdef struct Tick:  # one group's tick, as it passes from stage to stage; reals first, to align them
+    real pending  # forecasts awaiting their outcomes, whose errors therefore overlap
+    real rows_seen, surprise, weight, data_weight, row_variance, inflation, past_inflation
+    real* state
+    real* slot
+    const real* observed
     double* mean
     double* variance
     double* tail
-    Py_ssize_t member
-    Row outcome, issued
-    bint on_schedule, learns
-    bint unusual, past_unusual  # issued with gaps, in a stream where most forecasts are complete
-    bint correlates  # an outcome with gaps that the correlations still learn from
-    double pending  # forecasts awaiting their outcomes, whose errors therefore overlap
-    long long rows_seen
-    double surprise, weight, data_weight, row_variance, inflation, past_inflation
-    double* error  # nodes: outcome less base, 0 where unknown
-    double* known  # nodes, when the outcome has gaps: 0, or the factor that makes up for missing leaves
-    double* residuals  # nodes: outcome less the reconciled forecast
-    double* past_inputs
-    double* base  # nodes: incoherences, then the leaves' forecasts, NaN where missing; in the end, the means
-    double* inputs
-    double* absent  # inputs, when the forecasts have gaps: 1 where missing
-    double* leaf_mse
-    double* strengths
-    double* prior
-    double* systems  # for each candidate, a packed matrix and its right-hand side
-    double* solutions
+    Py_ssize_t member, members  # the group's first, and how many it has: a fleet's last group may have spare lanes
+    bint on_schedule
+    Members answered, unanswered_somewhere  # have some of an outcome; have less than all of one
+    Members issued, gappy  # have some of a row of forecasts; have less than all of one
+    Members learns
+    Members unusual, past_unusual  # issued with gaps, in a stream where most forecasts are complete
+    Members correlates  # have an outcome that the correlations learn from
+    real* error  # nodes: outcome less base, 0 where unknown
+    real* known  # nodes, when an outcome has gaps: 0, or the factor that makes up for missing leaves
+    real* residuals  # nodes: outcome less the reconciled forecast
+    real* past_inputs
+    real* base  # nodes: incoherences, then the leaves' forecasts, NaN where missing; in the end, the means
+    real* inputs
+    real* absent  # inputs, when forecasts have gaps: 1 where missing
+    real* leaf_mse
+    real* strengths
+    real* prior
+    real* systems  # for each candidate, a packed matrix and its right-hand side
+    real* solutions
+
+
+cdef struct Span:
+    const char* start
+    const char* end
 
 
 cdef struct Workspace:  # one thread's scratch
     Tick[PAD] ticks
-    double* systems  # of all the ticks, end to end
-    double* solutions
-    double* products  # candidates x [L'z | Hz]
-    double* factor
+    Span[7] wanted  # memory that the next tick will need
+    Span* next_wanted
+    Span* last_wanted
+    real* systems  # of all the ticks, end to end
+    real* solutions
+    real* products  # candidates x [L'z | Hz]
+    real* leverages
+    real* factor
     double* dense_factor
-    double* overlaps
-    double* scores
-    double* nodes
-    double* more_nodes
-    double* variances
-    double* tails
-    double* correction
+    real* overlaps
+    real* scores
+    real* mixture
+    real* nodes
+    real* more_nodes
+    real* variances
+    real* tails
+    real* correction
+    real* observed
+    real* regressors
 
 
 cdef struct Stream:  # a caller's array, with strides in doubles
@@ -122,7 +136,7 @@ cdef struct Call:
     double* states
     double* queues
     long long clock  # ticks observed before the streams' first
-    Py_ssize_t first_tick, last_tick, first_member, last_member
+    Py_ssize_t first_tick, last_tick, first_group, last_group
     Py_ssize_t horizon, horizons
     Stream base, observed, regressors, row_variance, mean, variance, tail
     unsigned char* skipped  # ticks x members
@@ -152,5 +166,7 @@ cdef struct Plan:  # one horizon's constants
 
 
 cdef struct TickKernel:
+    Py_ssize_t group
+    Workspace* (*carve)(const Plan* plan, Arena* arena) noexcept nogil
     void (*advance)(const Plan* plan, Workspace* work, const Call* call) noexcept nogil
     bint (*has_overflow)(const double* values, Py_ssize_t count) noexcept nogil

@@ -8,20 +8,9 @@ import numpy as np
 
 from cohercast._checks import Floats, Integers
 
-PAD = 8
 COUNTERS = 14
 MINT_DATA_WEIGHT = 0  # among the counters
 SLOT_SCALARS = 4
-
-
-def padded(count: int) -> int:
-    return -(-count // PAD) * PAD
-
-
-def packed_start(row: int) -> int:
-    """Where a row of a packed lower triangle starts."""
-    blocks, rest = divmod(row, PAD)
-    return PAD * (blocks + 1) * (PAD * blocks // 2 + rest)
 
 
 class Field(NamedTuple):
@@ -33,26 +22,42 @@ class Field(NamedTuple):
     columns: Callable[[], Integers]  # the positions of those, formed only when needed
 
 
-def plain(count: int, *rows: int) -> Field:
-    return Field(rows, padded(count), count, lambda: np.arange(count))
-
-
-def two_parts(first: int, second: int, *rows: int) -> Field:
-    start = padded(first)
-    return Field(rows, start + padded(second), first + second, lambda: np.r_[:first, start : start + second])
-
-
 def square_of(nodes: Field) -> Field:
     return Field(
         (), nodes.width**2, nodes.used**2, lambda: np.add.outer(nodes.columns() * nodes.width, nodes.columns()).ravel()
     )
 
 
-def triangle(size: int, *rows: int) -> Field:
-    def columns() -> Integers:
-        return np.concatenate([packed_start(i) + np.arange(i + 1) for i in range(size)])
+class Padding(NamedTuple):
+    """Shapes whose rows are padded to a multiple of `unit`."""
 
-    return Field(rows, packed_start(size), size * (size + 1) // 2, columns)
+    unit: int
+
+    def padded(self, count: int) -> int:
+        return -(-count // self.unit) * self.unit
+
+    def packed_start(self, row: int) -> int:
+        """Where a row of a packed lower triangle starts."""
+        blocks, rest = divmod(row, self.unit)
+        return self.unit * (blocks + 1) * (self.unit * blocks + 2 * rest) // 2
+
+    def columns(self, matrix: Floats) -> Floats:
+        result = np.zeros((len(matrix), self.padded(matrix.shape[1])))
+        result[:, : matrix.shape[1]] = matrix
+        return result
+
+    def plain(self, count: int, *rows: int) -> Field:
+        return Field(rows, self.padded(count), count, lambda: np.arange(count))
+
+    def two_parts(self, first: int, second: int, *rows: int) -> Field:
+        start = self.padded(first)
+        return Field(rows, start + self.padded(second), first + second, lambda: np.r_[:first, start : start + second])
+
+    def triangle(self, size: int, *rows: int) -> Field:
+        def columns() -> Integers:
+            return np.concatenate([self.packed_start(i) + np.arange(i + 1) for i in range(size)])
+
+        return Field(rows, self.packed_start(size), size * (size + 1) // 2, columns)
 
 
 class Record:

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, tril
 
+from cohercast import _kernels
 from cohercast._checks import Floats, refuse_dense
 from cohercast._kernels.engine import PRIORS
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation import layout
-from cohercast.reconciliation.layout import PAD, Record, padded, plain, two_parts
+from cohercast.reconciliation.layout import Padding, Record
 from cohercast.reconciliation.settings import AUTO_FORGETTING, AUTO_STRENGTHS, Prior, Settings
 
 _AUTO_SCALE_FORGETTING = 0.998
@@ -25,6 +26,7 @@ Positions = NDArray[np.intc]
 
 class Operator(NamedTuple):
     shape: tuple[int, int]
+    outputs_padded: int
     starts: Positions
     columns: Positions
     values: Floats
@@ -49,13 +51,16 @@ class Model:
         self.strengths = np.tile(strengths, len(self.forgetting))
         count, factors = len(self.strengths), len(self.forgetting)
         self.lapack = self.dense and self.p >= (_LAPACK_ALONE if count <= 2 else _LAPACK_TOGETHER)
+        self.kernel = _kernels.variant("fleet" if self._suits_member_lanes() else "tick")
+        self.padding = Padding(self.kernel.pad)
 
+        plain, two_parts = self.padding.plain, self.padding.two_parts
         nodes = two_parts(k, m)
         moments = layout.square_of(nodes) if self.mint and self.dense else None
         self.state = Record(
             counters=plain(layout.COUNTERS),
             rows=plain(factors),
-            gram=layout.triangle(self.p, factors) if self.dense else None,
+            gram=self.padding.triangle(self.p, factors) if self.dense else None,
             cross=two_parts(m, self.p, factors, self.p) if self.dense else None,
             window=plain(m) if hierarchy.period > 1 else None,
             base_mse=nodes,
@@ -86,6 +91,10 @@ class Model:
         refuse_dense(f"the state of {k:,} aggregates by {m:,} leaves", self.state.size, remedy)
         self.at, self.slot_at = self.state.offsets, self.slot.offsets
 
+    def _suits_member_lanes(self) -> bool:
+        import os
+        return self.dense and not self.lapack and (self.settings.batch or 1) >= int(os.environ.get("MINB", 4))
+
     def _strengths(self, horizon_index: int) -> tuple[Floats, NDArray[np.intp] | None]:
         """The strengths to run side by side, and the one that each leaf must use, if it has no choice."""
         strength = self.settings.strength
@@ -102,7 +111,7 @@ class Model:
 
     @property
     def sizes(self) -> dict[str, int]:
-        count = len(self.strengths)
+        count, padded = len(self.strengths), self.padding.padded
         return {
             "k": self.k,
             "m": self.m,
@@ -110,12 +119,12 @@ class Model:
             "k_padded": padded(self.k),
             "m_padded": padded(self.m),
             "p_padded": padded(self.p),
-            "packed": layout.packed_start(self.p) if self.dense else 0,
+            "packed": self.padding.packed_start(self.p) if self.dense else 0,
             "factors": len(self.forgetting),
             "candidates": count,
             "levels": len(self.hierarchy.levels) if self.settings.tuned else 1,
             "period": self.hierarchy.period,
-            "ticks_per_solve": max(1, PAD // count) if self.dense and not self.lapack else 1,
+            "ticks_per_solve": max(1, self.padding.unit // count) if self.dense and not self.lapack else 1,
             "state": self.state.size,
             "slot": self.slot.size,
         }
@@ -166,13 +175,13 @@ class Model:
 
     @property
     def barred(self) -> Floats:
-        return _pad_columns(_BARRED * (1 - self.allowed))
+        return self.padding.columns(_BARRED * (1 - self.allowed))
 
     @property
     def precision(self) -> Floats | None:
         if not (isinstance(self.settings.prior, Prior) and self.dense):
             return None
-        field = layout.triangle(self.p)
+        field = self.padding.triangle(self.p)
         packed = np.zeros(field.width)
         packed[field.columns()] = np.dot(self.settings.prior.precision, np.eye(self.p))[np.tril_indices(self.p)]
         return packed
@@ -180,17 +189,17 @@ class Model:
     @property
     def pull(self) -> Floats | None:
         pull = self.settings.prior.pull(self.p, self.m) if isinstance(self.settings.prior, Prior) else None
-        return None if pull is None else _pad_columns(pull)
+        return None if pull is None else self.padding.columns(pull)
 
     @property
     def row_starts(self) -> Positions:
         """After the matrix comes its right-hand side; the solver's blocks may overrun into one spare row."""
-        starts = [layout.packed_start(i) for i in range(self.p + 1 if self.dense else 1)]
-        return np.array(starts + [starts[-1] + padded(self.p)] * 4, np.intc)
+        starts = [self.padding.packed_start(i) for i in range(self.p + 1 if self.dense else 1)]
+        return np.array(starts + [starts[-1] + self.padding.padded(self.p)] * 4, np.intc)
 
     @property
     def level(self) -> Positions:
-        field = two_parts(self.k, self.m)
+        field = self.padding.two_parts(self.k, self.m)
         level = np.zeros(field.width, np.intc)
         if self.settings.tuned:
             level[field.columns()] = self.hierarchy._level_index[self.hierarchy._positions]
@@ -206,7 +215,7 @@ class Model:
         a = self.hierarchy.aggregation_matrix
         counts = np.diff(a.indptr)
         coverage = csr_array((1 / np.repeat(counts, counts), a.indices, a.indptr), a.shape)
-        return [_operator(a), _operator(a.T.tocsr()), _operator(coverage), _operator(self._overlaps[0])]
+        return [_operator(matrix, self.padding) for matrix in (a, a.T.tocsr(), coverage, self._overlaps[0])]
 
     @property
     def overlap_positions(self) -> Positions:
@@ -232,20 +241,15 @@ class Model:
         return a[row[first]].multiply(a[column[first]]).tocsr(), positions.astype(np.intc), source.astype(np.intc)
 
 
-def _pad_columns(matrix: Floats) -> Floats:
-    result = np.zeros((len(matrix), padded(matrix.shape[1])))
-    result[:, : matrix.shape[1]] = matrix
-    return result
-
-
-def _operator(matrix: csr_array) -> Operator:
+def _operator(matrix: csr_array, padding: Padding) -> Operator:
     outputs, inputs = matrix.shape
-    vector_products = inputs * padded(outputs) // PAD
-    dense = _pad_columns(_pad_columns(matrix.toarray()).T) if vector_products <= matrix.nnz + 4 * outputs else None
+    vector_products = inputs * -(-outputs // 8)  # whatever the padding, for both builds to sum in one order
+    is_dense = vector_products <= matrix.nnz + 4 * outputs
     return Operator(
         matrix.shape,
+        padding.padded(outputs),
         matrix.indptr.astype(np.intc, copy=False),
         matrix.indices.astype(np.intc, copy=False),
         np.ascontiguousarray(matrix.data),
-        dense,
+        padding.columns(padding.columns(matrix.toarray()).T) if is_dense else None,
     )

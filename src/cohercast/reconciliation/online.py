@@ -237,8 +237,8 @@ class OnlineReconciler:
         forecast: StudentForecast = StudentForecast.__new__(StudentForecast) if out is None else out
         StudentForecast.__init__(forecast, arrays, self._context)
         if self.settings.full_covariance and not many:
-            models, states = self._state.models, self._engine.states
-            products = np.stack([m.state.read(s, "correlation") for m, s in zip(models, states, strict=True)], axis=1)
+            each = zip(self._state.models, self._engine.states, strict=True)
+            products = np.stack([self._state.read(m.state, states, "correlation") for m, states in each], axis=1)
             forecast._products = products.reshape(*self.settings.lead_shape, *products.shape[-2:])
         return forecast
 
@@ -269,4 +269,4 @@ class OnlineReconciler:
         h = 0 if horizon is None else horizons.index(horizon)
         member = whole_number("member", member or 0, 0, members - 1)
         solvers = self._engine.window_solvers[h]
-        return Snapshot(self._state.models[h], self._engine.states[h][member], solvers[member] if solvers else None)
+        return Snapshot(self._state.models[h], self._state.of_member(h, member), solvers[member] if solvers else None)

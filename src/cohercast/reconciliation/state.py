@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from cohercast import _kernels
 from cohercast._checks import Floats, refuse_dense
 from cohercast._kernels.engine import Engine
 from cohercast.hierarchy import Hierarchy
@@ -26,6 +25,7 @@ class State:
         self.hierarchy, self.settings, self.regressors = hierarchy, settings, regressors
         self.members = settings.batch or 1
         self.models = [Model(hierarchy, settings, h, regressors) for h in range(len(settings.horizons))]
+        self._group: int = self.models[0].kernel.group
         rows = settings.window or 0
         each = sum(m.state.size + m.delay * m.slot.size + rows * (m.p + m.m) for m in self.models)
         refuse_dense(
@@ -43,11 +43,25 @@ class State:
 
     def allocate(self) -> "State":
         shapes = (self.base_shape, self.observed_shape, self.regressor_shape)
-        self.engine = Engine(self.models, shapes, self.members, self.settings.workers, _kernels.variant("tick").address)
+        self.engine = Engine(self.models, shapes, self.members, self.settings.workers, self.models[0].kernel.address)
         for model, states in zip(self.models, self.engine.states, strict=True):
             model.initialise(states)
-            self.engine.window_solvers.append([] if model.dense else [WindowSolver(model, state) for state in states])
+            self.engine.window_solvers.append([] if model.dense else [WindowSolver(model, own) for own in states[:, 0]])
         return self
+
+    def of_member(self, h: int, member: int) -> Floats:
+        """A view of one model's state."""
+        return self.engine.states[h][member // self._group, member % self._group, :]
+
+    def read(self, record: Record, memory: Floats, name: str) -> Floats:
+        """A copy of one field, with the members along its first axis."""
+        values = record.read(memory, name)
+        return values.reshape(-1, *values.shape[2:])[: self.members]
+
+    def _write(self, record: Record, memory: Floats, name: str, values: Floats) -> None:
+        """Spare lanes shadow the last member, and so take no branch of their own."""
+        lanes = np.arange(len(memory) * self._group).reshape(-1, self._group)
+        record.write(memory, name, values.take(lanes, axis=0, mode="clip"))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of every array that `export` gives."""
@@ -62,14 +76,14 @@ class State:
 
     def export(self) -> dict[str, Floats]:
         """Copies of the state without padding, so that they depend on no detail of the kernel."""
-        arrays = {key: record.read(memory, name) for key, record, memory, name in self._fields()}
+        arrays = {key: self.read(record, memory, name) for key, record, memory, name in self._fields()}
         for key, rows in self._window_rows():
             arrays[key] = np.stack(rows)
         return arrays
 
     def restore(self, arrays: Mapping[str, Floats]) -> None:
         for key, record, memory, name in self._fields():
-            record.write(memory, name, arrays[key])
+            self._write(record, memory, name, arrays[key])
         for key, rows in self._window_rows():
             for target, values in zip(rows, arrays[key], strict=True):
                 target[...] = values
@@ -79,8 +93,8 @@ class State:
         grown = State(self.hierarchy, self.settings, count).allocate()
         grown.engine.position = self.engine.position
         if self.hierarchy.period > 1:
-            window = self.models[0].state.read(self.engine.states[0], "window")
-            grown.models[0].state.write(grown.engine.states[0], "window", window)
+            window = self.read(self.models[0].state, self.engine.states[0], "window")
+            grown._write(grown.models[0].state, grown.engine.states[0], "window", window)
         return grown
 
     def with_horizons(self, horizons: tuple[int, ...]) -> "State":

@@ -6,7 +6,6 @@ from numpy.typing import NDArray
 
 from cohercast._checks import Floats
 from cohercast.reconciliation.covariance import shrinkage_intensity
-from cohercast.reconciliation.layout import padded
 from cohercast.reconciliation.model import Model
 from cohercast.reconciliation.residuals import checked_residuals
 from cohercast.reconciliation.settings import Prior
@@ -94,7 +93,7 @@ class WindowSolver:
         loadings = weights * (past @ z).T
         solutions[:, : model.p] = z.T
         products[:, : model.m] = loadings @ errors
-        products[:, padded(model.m) :][:, : model.p] = (loadings * weights * noise) @ past
+        products[:, model.padding.padded(model.m) :][:, : model.p] = (loadings * weights * noise) @ past
         if absent is not None and queued_inputs is not None:  # their expectation, given the inputs that exist
             expected = strengths * (precision @ z) + data_weight * (loadings @ past).T
             shares = model.state.read(self._state, "shares") if len(strengths) > 1 else np.ones(1)

@@ -104,8 +104,13 @@ HELPER vec root(vec v) { return _mm512_sqrt_pd(v); }
 HELPER vec load_floats(const float *p) { return _mm512_cvtps_pd(_mm256_loadu_ps(p)); }
 HELPER vec load_first(const double *p, ptrdiff_t n) { return _mm512_maskz_loadu_pd((1 << n) - 1, p); }
 HELPER void store_first(double *p, vec v, ptrdiff_t n) { _mm512_mask_storeu_pd(p, (1 << n) - 1, v); }
-HELPER int any_above(vec a, vec b) { return _mm512_cmp_pd_mask(a, b, _CMP_GT_OQ) != 0; }
-HELPER double lane_sum(vec v) { return _mm512_reduce_add_pd(v); }
+HELPER vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_pd(a, b, c); }
+HELPER unsigned lanes_above(vec a, vec b) { return _mm512_cmp_pd_mask(a, b, _CMP_GT_OQ); }
+HELPER double lane_sum(vec v) {
+    __m256d half = _mm512_castpd512_pd256(v) + _mm512_extractf64x4_pd(v, 1);
+    __m128d quarter = _mm256_castpd256_pd128(half) + _mm256_extractf128_pd(half, 1);
+    return quarter[0] + quarter[1];
+}
 #elif LANES == 4
 #define FIRST(n) _mm256_cmpgt_epi64(_mm256_set1_epi64x(n), _mm256_setr_epi64x(0, 1, 2, 3))
 HELPER vec larger(vec a, vec b) { return _mm256_max_pd(a, b); }
@@ -114,7 +119,8 @@ HELPER vec root(vec v) { return _mm256_sqrt_pd(v); }
 HELPER vec load_floats(const float *p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
 HELPER vec load_first(const double *p, ptrdiff_t n) { return _mm256_maskload_pd(p, FIRST(n)); }
 HELPER void store_first(double *p, vec v, ptrdiff_t n) { _mm256_maskstore_pd(p, FIRST(n), v); }
-HELPER int any_above(vec a, vec b) { return _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_GT_OQ)); }
+HELPER vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_pd(a, b, c); }
+HELPER unsigned lanes_above(vec a, vec b) { return _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_GT_OQ)); }
 HELPER double lane_sum(vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 #else
 HELPER vec larger(vec a, vec b) { return where_above(a, b, a, b); }
@@ -138,11 +144,25 @@ HELPER void store_first(double *p, vec v, ptrdiff_t n) {
     for (int i = 0; i < LANES; i++)
         if (i < n) p[i] = lane(v, i);
 }
-HELPER int any_above(vec a, vec b) {
-    return lane(a, 0) > lane(b, 0) || lane(a, LANES - 1) > lane(b, LANES - 1);
+HELPER vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+HELPER unsigned lanes_above(vec a, vec b) {
+    return (lane(a, 0) > lane(b, 0)) | (lane(a, LANES - 1) > lane(b, LANES - 1)) << (LANES - 1);
 }
 HELPER double lane_sum(vec v) { return LANES == 1 ? lane(v, 0) : lane(v, 0) + lane(v, LANES - 1); }
 #endif
+
+HELPER int any_above(vec a, vec b) { return lanes_above(a, b) != 0; }
+
+/* yes in the lanes whose bits are set, as lanes_above sets them. */
+HELPER vec pick_lanes(unsigned bits, vec yes, vec no) {
+#if LANES == 8
+    return _mm512_mask_blend_pd(bits, no, yes);
+#else
+#define ITEM(i) bits >> i & 1
+    return where_above((vec){EACH_LANE(ITEM)}, splat(0), yes, no);
+#undef ITEM
+#endif
+}
 
 /* A power of two near the square root of a positive v, and its exact inverse. */
 typedef unsigned long long vec_exponents __attribute__((vector_size(8 * LANES)));

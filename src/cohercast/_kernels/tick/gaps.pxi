@@ -1,4 +1,4 @@
-# Missing values. None of this runs on a complete row.
+# Missing values. None of this runs while every member's rows are complete.
 
 cdef double LEAST_OBSERVED_SHARE = 0.5
 # Outcomes in a row with gaps before partial ones are used: at the start, and more once a whole one has come.
@@ -6,88 +6,105 @@ cdef double PATIENCE = 20, MORE_PATIENCE = 200
 cdef double GAP_MEMORY = 0.98
 
 
-cdef inline bint are_gaps_unusual(const Plan* plan, const Tick* tick) noexcept nogil:
-    return 2 * tick.state[plan.at.counters + GAPPY_ISSUES] < tick.state[plan.at.counters + ISSUES]
+cdef inline Members find_unusual(const Plan* plan, const Tick* tick) noexcept nogil:
+    cdef const real* counters = tick.state + plan.at.counters
+    if not tick.issued & tick.gappy:
+        return 0
+    return tick.issued & tick.gappy & above(counters[ISSUES], 2.0 * counters[GAPPY_ISSUES])
 
 
-cdef inline Py_ssize_t split_gaps(double* values, double* missing, Py_ssize_t count) noexcept nogil:
+cdef inline real split_gaps(real* values, real* missing, Py_ssize_t padded) noexcept nogil:
     """Replace each NaN by 0, mark its place with 1, and count them."""
-    cdef Py_ssize_t j, gaps = 0
-    for j in range(count):
-        missing[j] = 0
-        if isnan(values[j]):
-            values[j], missing[j] = 0, 1
-            gaps += 1
-    return gaps
+    cdef vec value, gaps = splat(0)
+    cdef Py_ssize_t j
+    for j in range(padded // WIDTH):
+        value = (<vec*>values)[j]
+        (<vec*>values)[j] = unless_gap(value, value, splat(0))
+        (<vec*>missing)[j] = unless_gap(value, splat(0), splat(1))
+        gaps += (<vec*>missing)[j]
+    return node_sum(gaps)
 
 
-cdef Row mark_unknown_outcomes(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
-    """Zero the missing errors and fill `known`.
+cdef void mark_unknown_outcomes(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
+    """Zero the missing errors, fill `known`, and settle who is answered.
 
     Reconciled leaves' errors offset each other, so a partial sum tends to overstate an aggregate's.
     It is used only when a whole one has not come for long.
     """
-    cdef double* missing = work.nodes
-    cdef double* leaves_known = tick.known + plan.size.k_padded
-    cdef double* missed = tick.state + plan.at.missed
-    cdef double* was_complete = tick.state + plan.at.counters + LAST_OUTCOME_COMPLETE
-    cdef double share, longest = 0
-    cdef Py_ssize_t j, gaps = split_gaps(tick.error + plan.size.k_padded, missing, plan.size.m_padded)
-    if gaps == plan.size.m:
-        return EMPTY
-    for j in range(plan.size.m_padded):
-        leaves_known[j] = 1 - missing[j]
+    cdef real* missing = work.nodes
+    cdef real* missed = tick.state + plan.at.missed
+    cdef real* was_complete = tick.state + plan.at.counters + LAST_OUTCOME_COMPLETE
+    cdef real share, run, gaps
+    cdef Members partly, whole, overdue, makes_do
+    cdef Py_ssize_t j
+    blank(tick.error + plan.size.k_padded, others(tick.answered), plan.size.m_padded)
+    gaps = split_gaps(tick.error + plan.size.k_padded, missing, plan.size.m_padded)
+    tick.answered = above(<double>plan.size.m, gaps)
+    if not tick.answered:
+        return
+    partly = tick.answered & tick.unanswered_somewhere
+    tick.correlates = others(above(gaps, 0))
+    for j in range(plan.size.m_padded // WIDTH):
+        (<vec*>(tick.known + plan.size.k_padded))[j] = 1.0 - (<vec*>missing)[j]
     apply(&plan.coverage, missing, tick.known)
     for j in range(plan.size.k_padded):
-        share = 1 - tick.known[j]
-        missed[j] = -MORE_PATIENCE if share == 1 or was_complete[0] else missed[j] + 1
-        longest = max(longest, missed[j])
-        tick.known[j] = share == 1
-        if missed[j] > PATIENCE and share >= LEAST_OBSERVED_SHARE - 1e-9:
-            # Its variance goes as share for independent leaves, and as share^2 for identical ones.
-            tick.known[j] = 1 / (share * sqrt(share))
-    was_complete[0] = 0
-    tick.correlates = gaps == 0 or longest > PATIENCE
-    return GAPS
+        share = 1.0 - tick.known[j]
+        whole = others(above(1, share))
+        run = pick(whole | above(was_complete[0], 0), -MORE_PATIENCE, missed[j] + 1.0)
+        missed[j] = only(partly, run, missed[j])
+        overdue = partly & above(run, PATIENCE)
+        tick.correlates |= overdue
+        tick.known[j] = pick(whole & tick.answered, 1, 0)
+        makes_do = overdue & above(share, LEAST_OBSERVED_SHARE - 1e-9)
+        if makes_do:  # its variance goes as share for independent leaves, and as share^2 for identical ones
+            tick.known[j] = only(makes_do, each(1) / (share * real_root(share)), tick.known[j])
+    was_complete[0] = only(partly, 0, was_complete[0])
 
 
-cdef const double* mark_unknown_base_errors(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
-    """Which nodes have both a forecast and an outcome; the others' errors become 0."""
+cdef const real* mark_unknown_base_errors(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
+    """Positive for the nodes that have both a forecast and an outcome; the others' errors become 0."""
+    cdef vec* error = <vec*>tick.error
+    cdef vec* known = <vec*>work.variances
     cdef Py_ssize_t j
-    for j in range(plan.size.k_padded + plan.size.m_padded):
-        work.variances[j] = not isnan(tick.error[j]) and (tick.outcome == COMPLETE or tick.known[j] > 0)
-        if not work.variances[j]:
-            tick.error[j] = 0
+    for j in range((plan.size.k_padded + plan.size.m_padded) // WIDTH):
+        known[j] = unless_gap(error[j], (<vec*>tick.known)[j], splat(0))
+        error[j] = where_above(known[j], splat(0), error[j], splat(0))
     return work.variances
 
 
-cdef Row mark_absent_inputs(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
+cdef void mark_absent_inputs(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
     """Form the incoherences of forecasts with gaps: NaN in `base`, 0 in `inputs`, 1 in `absent`."""
     cdef Py_ssize_t j, k_padded = plan.size.k_padded
     copy(work.nodes + k_padded, tick.base + k_padded, plan.size.m_padded)
-    if split_gaps(work.nodes + k_padded, work.more_nodes + k_padded, plan.size.m_padded) == plan.size.m:
-        return EMPTY
+    tick.issued = above(
+        <double>plan.size.m, split_gaps(work.nodes + k_padded, work.more_nodes + k_padded, plan.size.m_padded)
+    )
+    if not tick.issued:
+        return
     apply(&plan.aggregate, work.nodes + k_padded, work.nodes)
     apply(&plan.coverage, work.more_nodes + k_padded, work.more_nodes)
     for j in range(plan.size.k):
-        tick.base[j] = NAN if work.more_nodes[j] > 0 else tick.base[j] - work.nodes[j]
+        tick.base[j] = pick(above(work.more_nodes[j], 0), NAN, tick.base[j] - work.nodes[j])
         tick.inputs[j] = tick.base[j]
-    split_gaps(tick.inputs, tick.absent, plan.size.p)
-    return GAPS
+    split_gaps(tick.inputs, tick.absent, plan.size.p_padded)
 
 
 cdef void impute_inputs(const Plan* plan, const Tick* tick) noexcept nogil:
     """Queue each absent input as its expectation given the others, so that learning from it changes nothing."""
-    cdef double* inputs = tick.slot + plan.slot_at.inputs
-    cdef const double* system = tick.systems
-    cdef const double* z = tick.solutions
+    cdef real* inputs = tick.slot + plan.slot_at.inputs
+    cdef const real* system = tick.systems
+    cdef const real* z = tick.solutions
     cdef Py_ssize_t c, i, j
-    cdef double share
+    cdef Members lacking
+    cdef real share, expected
     for c in range(plan.size.candidates):
-        share = tick.state[plan.at.shares + c] if plan.size.candidates > 1 else 1
+        share = tick.state[plan.at.shares + c] if plan.size.candidates > 1 else each(1)
         for i in range(plan.size.p):
-            if tick.absent[i]:
+            lacking = tick.issued & above(tick.absent[i], 0)
+            if lacking:
+                expected = inputs[i]
                 for j in range(plan.size.p):
-                    inputs[i] += share * system[plan.row_starts[max(i, j)] + min(i, j)] * z[j]
+                    expected += share * system[plan.row_starts[max(i, j)] + min(i, j)] * z[j]
+                inputs[i] = only(lacking, expected, inputs[i])
         system += plan.size.packed + plan.size.p_padded
         z += plan.size.p_padded

@@ -3,37 +3,40 @@
 
 cdef double SMALLEST_PIVOT = 1e-12
 
+cdef enum:
+    FEW_INPUTS = 8
 
-cdef inline void load_lanes(vec* target, const double* systems, Py_ssize_t size, Py_ssize_t count) noexcept nogil:
+
+cdef inline void load_lanes(vec* target, const real* systems, Py_ssize_t size, Py_ssize_t count) noexcept nogil:
     """Transpose `count` systems so that each is one lane; spare lanes repeat the last."""
     cdef vec[LANES] square
     cdef (const vec*)[LANES] sources
     cdef Py_ssize_t i, j
-    for i in range(LANES):
+    for i in range(WIDTH):
         sources[i] = <const vec*>(systems + min(i, count - 1) * size)
-    for j in range(size // LANES):
-        for i in range(LANES):
+    for j in range(size // WIDTH):
+        for i in range(WIDTH):
             square[i] = sources[i][j]
-        transpose(square)
-        for i in range(LANES):
-            target[j * LANES + i] = square[i]
+        transpose_nodes(square)
+        for i in range(WIDTH):
+            target[j * WIDTH + i] = square[i]
 
 
 cdef inline void update_column_pair(
     vec* matrix, const int* starts, Py_ssize_t j, Py_ssize_t rows, const vec* first, const vec* second
 ) noexcept nogil:
-    """Subtract all earlier columns' share from columns j and j + 1, four rows at a time."""
+    """Subtract all earlier columns' share from columns j and j + 1, below row j, four rows at a time."""
     cdef vec[4] left, right
     cdef (vec*)[4] row
     cdef Py_ssize_t i, r, t
-    for i in range(j, rows, 4):
+    for i in range(j + 1, rows, 4):
         for r in range(4):
             row[r] = matrix + starts[i + r]
             left[r], right[r] = row[r][j], row[r][j + 1]
         for t in range(j):
             for r in range(4):
-                left[r] -= row[r][t] * first[t]
-                right[r] -= row[r][t] * second[t]
+                left[r] = fused(-row[r][t], first[t], left[r])
+                right[r] = fused(-row[r][t], second[t], right[r])
         for r in range(4):
             row[r][j], row[r][j + 1] = left[r], right[r]
 
@@ -47,90 +50,95 @@ cdef inline void eliminate_in_blocks(vec* matrix, const int* starts, Py_ssize_t 
     cdef vec* second = first + p
     cdef vec* z = matrix + starts[p]
     cdef vec* row
-    cdef vec value
+    cdef vec value, pivot
     cdef Py_ssize_t i, j, t
     for j in range(p):  # each pivot's threshold waits where its inverse will go
         inverse[j] = SMALLEST_PIVOT * larger(matrix[starts[j] + j], z[j] * z[j])
     for j in range(0, p, 2):
+        row = matrix + starts[j]
+        pivot = row[j]
+        for t in range(j):
+            first[t], second[t] = row[t] * inverse[t], matrix[starts[j + 1] + t] * inverse[t]
+            pivot = fused(-row[t], first[t], pivot)
+        inverse[j] = invert_pivot(pivot, inverse[j])
         if j:
-            for t in range(j):
-                first[t] = matrix[starts[j] + t] * inverse[t]
-                second[t] = matrix[starts[j + 1] + t] * inverse[t]
             update_column_pair(matrix, starts, j, p + 1, first, second)
-        inverse[j] = invert_pivot(matrix[starts[j] + j], inverse[j])
         if j + 1 == p:
             z[p] = splat(0)
             break
         value = matrix[starts[j + 1] + j] * inverse[j]
         for i in range(j + 1, p + 1):
             row = matrix + starts[i] + j
-            row[1] -= row[0] * value
+            row[1] = fused(-row[0], value, row[1])
         inverse[j + 1] = invert_pivot(matrix[starts[j + 1] + j + 1], inverse[j + 1])
     for j in range(p - 1, -1, -1):
         value = z[j] * inverse[j]
         z[j] = value
         row = matrix + starts[j]
         for t in range(j):
-            z[t] -= row[t] * value
+            z[t] = fused(-row[t], value, z[t])
 
 
-cdef inline void eliminate_in_registers(vec* matrix, Py_ssize_t p) noexcept nogil:
-    """For p <= PAD. The compiler unrolls these constant loops whole, so that no pivot waits on memory."""
-    cdef vec[PAD][PAD] lower
-    cdef vec[PAD] z, inverse, scaled
-    cdef vec* right = matrix + p * PAD
+cdef inline void eliminate_in_registers(const vec* matrix, const vec* right, Py_ssize_t p, vec* solution) noexcept nogil:
+    """The compiler unrolls these constant loops whole, so that no pivot waits on memory."""
+    cdef vec[FEW_INPUTS][FEW_INPUTS] lower
+    cdef vec[FEW_INPUTS] z, inverse, scaled
     cdef vec pivot
     cdef Py_ssize_t i, j, t
-    for i in range(PAD):
+    for i in range(FEW_INPUTS):
         z[i], inverse[i] = splat(0), splat(0)
         if i < p:
-            pivot, z[i] = matrix[i * PAD + i], right[i]
+            pivot, z[i] = matrix[i], right[i]
             for j in range(i):
-                scaled[j] = matrix[i * PAD + j]
+                scaled[j] = matrix[j]
                 for t in range(j):
-                    scaled[j] -= scaled[t] * lower[j][t]
+                    scaled[j] = fused(-scaled[t], lower[j][t], scaled[j])
                 lower[i][j] = scaled[j] * inverse[j]
-                pivot -= scaled[j] * lower[i][j]
-                z[i] -= z[j] * lower[i][j]
-            inverse[i] = invert_pivot(pivot, SMALLEST_PIVOT * larger(matrix[i * PAD + i], right[i] * right[i]))
-    for i in range(PAD):
+                pivot = fused(-scaled[j], lower[i][j], pivot)
+                z[i] = fused(-z[j], lower[i][j], z[i])
+            inverse[i] = invert_pivot(pivot, SMALLEST_PIVOT * larger(matrix[i], right[i] * right[i]))
+            matrix += (i // PAD + 1) * PAD
+    for i in range(FEW_INPUTS):
         if i < p:
             z[i] *= inverse[i]
-    for i in range(PAD - 1, -1, -1):
+    for i in range(FEW_INPUTS - 1, -1, -1):
         if i < p:
-            right[i] = z[i]
+            solution[i] = z[i]
             for t in range(i):
-                z[t] -= lower[i][t] * z[i]
+                z[t] = fused(-lower[i][t], z[i], z[t])
 
 
 cdef void solve_lanes(
-    const Plan* plan, Workspace* work, const double* systems, double* solutions, Py_ssize_t count
+    const Plan* plan, Workspace* work, const real* systems, real* solutions, Py_ssize_t count
 ) noexcept nogil:
     """L D L' with one system a lane. The right-hand side is the matrix's last row, and becomes the solution."""
-    cdef Py_ssize_t i, j, p = plan.size.p, padded = plan.size.p_padded
+    cdef Py_ssize_t i, j, p = plan.size.p, padded = plan.size.p_padded, packed = plan.size.packed
     cdef vec* matrix = <vec*>work.factor + 3 * padded
     cdef vec[LANES] square
-    load_lanes(matrix, systems, plan.size.packed + padded, count)
-    if p <= PAD:
-        eliminate_in_registers(matrix, p)
+    if GROUP > 1 and p <= FEW_INPUTS:  # already in lanes, and not overwritten
+        eliminate_in_registers(<const vec*>systems, <const vec*>systems + packed, p, <vec*>solutions)
+        return
+    load_lanes(matrix, systems, packed + padded, count)
+    if p <= FEW_INPUTS:
+        eliminate_in_registers(matrix, matrix + packed, p, matrix + packed)
     else:
         eliminate_in_blocks(matrix, plan.row_starts, p, <vec*>work.factor)
-    for j in range(padded // LANES):
-        for i in range(LANES):
-            square[i] = matrix[plan.size.packed + j * LANES + i]
-        transpose(square)
-        for i in range(LANES):
+    for j in range(padded // WIDTH):
+        for i in range(WIDTH):
+            square[i] = matrix[packed + j * WIDTH + i]
+        transpose_nodes(square)
+        for i in range(WIDTH):
             (<vec*>(solutions + i * padded))[j] = square[i]
 
 
 cdef bint solve_lapack(const Plan* plan, Workspace* work, const double* system, double* z) noexcept nogil:
-    """Cholesky of one large system; false if it meets a pivot that must be dropped."""
+    """Cholesky of a lone model's large system; false if it meets a pivot that must be dropped."""
     cdef int p = plan.size.p, padded = plan.size.p_padded, one = 1, info
     cdef const int* starts = plan.row_starts
     cdef double* factor = work.dense_factor
     cdef Py_ssize_t i, j, stride = padded
     cdef double pivot
-    copy(z, system + plan.size.packed, padded)
+    copy(<real*>z, <const real*>(system + plan.size.packed), padded)
     for i in range(p):  # LAPACK's lower form is its faster one, and is column by column
         for j in range(i + 1):
             factor[j * stride + i] = system[starts[i] + j]
@@ -152,11 +160,14 @@ cdef bint solve_lapack(const Plan* plan, Workspace* work, const double* system, 
 
 
 cdef void solve(const Plan* plan, Workspace* work, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t first = 0, size = plan.size.packed + plan.size.p_padded, together
-    cdef double* z
+    cdef Py_ssize_t first = 0, together
+    cdef bint lapack = GROUP == 1 and plan.option.lapack
+    cdef const real* system
+    cdef real* z
     while first < count:
-        together = 1 if plan.option.lapack else min(<Py_ssize_t>LANES, count - first)
+        together = 1 if lapack else min(<Py_ssize_t>WIDTH, count - first)
+        system = work.systems + first * (plan.size.packed + plan.size.p_padded)
         z = work.solutions + first * plan.size.p_padded
-        if not (plan.option.lapack and solve_lapack(plan, work, work.systems + first * size, z)):
-            solve_lanes(plan, work, work.systems + first * size, z, together)
+        if not (lapack and solve_lapack(plan, work, <const double*>system, <double*>z)):
+            solve_lanes(plan, work, system, z, together)
         first += together

@@ -1,18 +1,23 @@
-"""The reconciliation tick, compiled once for each instruction set.
+"""The reconciliation tick, compiled twice for each instruction set: see members.pxd.
 
-A tick has two halves with a linear solve between them. The first half depends on the input alone,
-so several run ahead and their systems are solved together, one a lane: the ticks of a replay, the
-members of a fleet, or the candidates of one tick. Lanes never mix, so the grouping changes no result.
+A tick has two halves with a linear solve between them, which takes one system a lane. A fleet's lanes are
+its members. A lone model fills them with its candidates and with the ticks of a replay, whose first halves
+depend on the input alone and so can run ahead. Lanes never mix, so the grouping changes no result.
 """
 
-from libc.math cimport INFINITY, M_2_PI, NAN, fabs, isnan, sqrt
+from libc.math cimport INFINITY, M_2_PI, NAN
 from scipy.linalg.cython_blas cimport dtrsv
 from scipy.linalg.cython_lapack cimport dpotrf
 
+from cohercast._kernels.arena cimport Arena, take
 from cohercast._kernels.lanes cimport *
+from cohercast._kernels.members cimport *
 from cohercast._kernels.tick_types cimport *
 
+include "workspace.pxi"
 include "vectors.pxi"
+include "transfer.pxi"
+include "fetch.pxi"
 include "solve.pxi"
 include "gaps.pxi"
 include "priors.pxi"
@@ -21,52 +26,44 @@ include "tuning.pxi"
 include "first_half.pxi"
 include "second_half.pxi"
 
-cdef Py_ssize_t LARGEST_FETCH = 4096  # doubles of state; beyond it the processor prefetches well enough alone
-
-
-cdef inline double* locate(const Stream* stream, Py_ssize_t t, Py_ssize_t member, Py_ssize_t offset) noexcept nogil:
-    if stream.data == NULL:
-        return NULL
-    return stream.data + t * stream.per_tick + member * stream.per_member + offset
-
-
-cdef inline bint must_skip(const Plan* plan, const Call* call, const Tick* tick, Py_ssize_t t) noexcept nogil:
-    """Whether a fleet member has a bad value at this tick, at any horizon."""
-    cdef double* after_observing = tick.state + plan.at.counters + SKIPPED_OBSERVATION
-    cdef Py_ssize_t member = tick.member
-    cdef (const Stream*)[3] streams = [&call.base, &call.observed, &call.regressors]
-    cdef const double* row_variance = locate(&call.row_variance, t, member, 0)
-    cdef Py_ssize_t i
-    cdef bint bad = call.mode == ISSUE and after_observing[0] != 0
-    for i in range(3):
-        if streams[i].data != NULL:
-            bad |= has_overflow(locate(streams[i], t, member, 0), streams[i].per_member)
-    if row_variance != NULL:
-        for i in range(call.horizons):
-            bad |= not 0 < row_variance[i] <= LARGEST_VALUE
-    if call.mode == OBSERVE:
-        after_observing[0] = bad
-    if call.skipped != NULL and call.horizon == 0:
-        call.skipped[t * call.members + member] = bad
-    return bad
+cdef Py_ssize_t TICKS_AT_A_TIME = 8  # for each group of a fleet, so that its arrays are read nearly in order
 
 
 cdef inline void admit(const Plan* plan, Workspace* work, const Call* call, Tick* tick, Py_ssize_t t) noexcept nogil:
     """Find a tick's arguments, and read its forecasts."""
-    cdef Py_ssize_t member = tick.member, offset = call.horizon * (plan.size.k + plan.size.m)
-    cdef bint skip = plan.option.fleet and must_skip(plan, call, tick, t)
+    cdef Py_ssize_t member = tick.member, nodes = plan.size.k + plan.size.m, offset = call.horizon * nodes
+    cdef Py_ssize_t series = call.observed.per_member, regressors = plan.size.p - plan.size.k
+    cdef Members skipped = find_skipped(plan, call, tick, t) if plan.option.fleet else 0
     cdef const double* row_variance = locate(&call.row_variance, t, member, call.horizon)
-    tick.outcome, tick.issued, tick.learns = EMPTY, EMPTY, False
-    tick.observed = NULL if skip else locate(&call.observed, t, member, 0)
+    tick.answered = tick.learns = tick.issued = 0
+    tick.gappy, tick.observed, tick.row_variance = EVERYONE, NULL, each(1)
     tick.mean = locate(&call.mean, t, member, offset)
     tick.variance = locate(&call.variance, t, member, offset)
     tick.tail = locate(&call.tail, t, member, offset)
-    tick.row_variance = 1 if row_variance == NULL else row_variance[0]
-    if call.mode != OBSERVE and not skip:
+    if skipped == EVERYONE:
+        return
+    tick.observed = take_in(work.observed, tick, locate(&call.observed, t, member, 0), series, series, skipped)
+    if row_variance != NULL:
+        tick.row_variance = pick(skipped, 1, take_in(work.nodes, tick, row_variance, call.horizons, 1, 0)[0])
+    if call.mode != OBSERVE:
         read_forecasts(
-            plan, work, tick, locate(&call.base, t, member, offset),
-            locate(&call.regressors, t, member, call.horizon * (plan.size.p - plan.size.k)),
+            plan, work, tick,
+            take_in(tick.base, tick, locate(&call.base, t, member, offset), call.base.per_member, nodes, skipped),
+            take_in(
+                work.regressors, tick, locate(&call.regressors, t, member, call.horizon * regressors),
+                call.regressors.per_member, regressors, skipped,
+            ),
         )
+
+
+cdef inline void learn_uncertainty(const Plan* plan, Workspace* work, const Tick* tick) noexcept nogil:
+    cdef Members usual = tick.answered & others(tick.past_unusual), unusual = tick.answered & tick.past_unusual
+    if usual:
+        track_variance(plan, work, tick, plan.at.variance, usual)
+    if unusual:
+        track_variance(plan, work, tick, plan.at.gap_trackers, unusual)
+    if plan.option.full_covariance and tick.correlates:
+        track_correlation(plan.stored, work, tick)
 
 
 cdef inline void run_stages(const Plan* plan, Workspace* work, const Call* call, Py_ssize_t waiting) noexcept nogil:
@@ -78,71 +75,44 @@ cdef inline void run_stages(const Plan* plan, Workspace* work, const Call* call,
     cdef Mode mode = call.mode
     cdef bint enqueue = mode != PREDICT, dense = not plan.option.windowed
     cdef Py_ssize_t i
+    fetch_some(work)
     for i in range(waiting):
         if mode == STEP or mode == OBSERVE:
             read_outcome(plan, work, &ticks[i])
-        ticks[i].unusual = ticks[i].issued == GAPS and are_gaps_unusual(plan, &ticks[i])
+        ticks[i].unusual = find_unusual(plan, &ticks[i])
         if enqueue:
             enqueue_forecasts(plan, &ticks[i])
+    fetch_some(work)
     for i in range(waiting):
         if ticks[i].learns:
             learn_inputs(plan, work, &ticks[i])
-        if ticks[i].issued != EMPTY:
+        if ticks[i].issued:
             set_up_systems(plan, work, &ticks[i])
+    fetch_some(work)
     if dense and mode != OBSERVE:
         for i in range(waiting):
-            if ticks[i].issued != EMPTY:
+            if ticks[i].issued:
                 finish_systems(plan, &ticks[i])
         solve(plan.stored, work, waiting * plan.size.candidates)
+    fetch_some(work)
     for i in range(waiting):
-        if plan.option.fleet:
-            fetch_ahead(plan, call, &ticks[i], i)
-        if ticks[i].outcome != EMPTY:
+        if ticks[i].answered:
             learn_outcome(plan, work, &ticks[i])
+        fetch_some(work)
         if not dense:
             plan.window_solver(call, work, &ticks[i], enqueue)
-        if ticks[i].issued != EMPTY:
+        if ticks[i].issued:
             correct_leaves(plan, work, &ticks[i], enqueue)
-        if ticks[i].issued == GAPS and enqueue and dense:
+        if ticks[i].issued & ticks[i].gappy and enqueue and dense:
             impute_inputs(plan.stored, &ticks[i])
     for i in range(waiting):
-        add_up(plan, &ticks[i])
+        add_up(plan, work, &ticks[i])
+    fetch_some(work)
     for i in range(waiting):
-        if ticks[i].outcome != EMPTY:
-            track_variance(plan, &ticks[i], plan.at.gap_trackers if ticks[i].past_unusual else plan.at.variance)
-            if plan.option.full_covariance and (ticks[i].outcome == COMPLETE or ticks[i].correlates):
-                track_correlation(plan.stored, work, &ticks[i])
-        if ticks[i].issued != EMPTY:
-            issue(plan, work, &ticks[i])
-        else:
-            issue_nothing(plan.stored, work, &ticks[i])
-
-
-cdef inline void fetch(const double* start, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t j
-    if start != NULL:
-        for j in range(count // <size_t>PAD + 2):  # it may start and end within a cache line
-            prefetch(start + j * PAD)
-
-
-cdef inline void fetch_ahead(const Plan* plan, const Call* call, const Tick* tick, Py_ssize_t place) noexcept nogil:
-    """A fleet outgrows the cache: ask for what the same place in the next batch of ticks will need."""
-    cdef Py_ssize_t members = 1 if call.last_tick - call.first_tick >= PAD else PAD
-    cdef Py_ssize_t ahead = members * call.base.per_member, nodes = plan.size.k + plan.size.m
-    cdef Py_ssize_t portion = plan.at.missed * members // <size_t>PAD
-    if tick.member + members >= call.members or plan.size.state > LARGEST_FETCH:
-        return
-    fetch(tick.state + members * plan.size.state + (place * portion if members == 1 else 0), portion)
-    fetch(tick.slot + members * plan.option.delay * plan.size.slot, plan.size.slot)
-    if tick.observed != NULL:
-        fetch(tick.observed + members * call.observed.per_member, call.observed.per_member)
-    if tick.mean != NULL:
-        fetch(call.base.data + (tick.mean - call.mean.data) + ahead, nodes)
-        fetch(tick.mean + ahead, nodes)
-    if tick.variance != NULL:
-        fetch(tick.variance + ahead, nodes)
-    if tick.tail != NULL:
-        fetch(tick.tail + ahead, nodes)
+        if ticks[i].answered:
+            learn_uncertainty(plan, work, &ticks[i])
+        if mode != OBSERVE:
+            issue(plan, work, call, &ticks[i])
 
 
 cdef inline Py_ssize_t remainder(long long value, Py_ssize_t divisor) noexcept nogil:
@@ -153,28 +123,36 @@ cdef inline Py_ssize_t remainder(long long value, Py_ssize_t divisor) noexcept n
 
 
 cdef inline void advance_any(const Plan* plan, Workspace* work, const Call* call) noexcept nogil:
-    """Take a range of members through a range of ticks."""
-    cdef Py_ssize_t member, t, slot, phase, first_slot, first_phase, waiting = 0, first = call.first_tick, last
+    """Take a range of groups through a range of ticks."""
+    cdef Py_ssize_t group, t, slot, phase, first_slot, first_phase, waiting = 0, first = call.first_tick, last
     cdef Py_ssize_t delay = plan.option.delay, every = plan.option.update_every
     cdef long long now
     cdef unsigned float_mode = flush_subnormals()
     cdef Tick* tick
-    while first < call.last_tick:  # a few ticks at a time, so that a fleet's arrays are read nearly in order
-        last = min(first + PAD, call.last_tick) if plan.option.fleet else call.last_tick
+    while first < call.last_tick:
+        last = min(first + TICKS_AT_A_TIME, call.last_tick) if plan.option.fleet else call.last_tick
         # Issuing alone belongs to the tick that was last observed.
         now = call.clock + first - (call.mode == ISSUE or call.mode == PREDICT)
         first_slot, first_phase = remainder(now, delay), remainder(now - delay, every)
-        for member in range(call.first_member, call.last_member):
+        for group in range(call.first_group, call.last_group):
             slot, phase = first_slot, first_phase
             for t in range(first, last):
                 tick = &work.ticks[waiting]
-                tick.member, tick.on_schedule = member, phase == 0
-                tick.state = call.states + member * plan.size.state
-                tick.slot = call.queues + (member * delay + slot) * plan.size.slot
+                tick.member, tick.on_schedule = group * GROUP, phase == 0
+                tick.members = 1 if GROUP == 1 else min(<Py_ssize_t>GROUP, call.members - tick.member)
+                tick.state = <real*>call.states + group * plan.size.state
+                tick.slot = <real*>call.queues + (group * delay + slot) * plan.size.slot
+                if GROUP > 1:
+                    if t + 1 < last:
+                        want_tick(plan, work, call, group, t + 1, 0 if slot + 1 == delay else slot + 1)
+                    else:
+                        want_tick(plan, work, call, group + 1, first, first_slot)
+                    want_state(plan, work, call, group + 1, t - first, last - first)
+                fetch_some(work)
                 admit(plan, work, call, tick, t)
                 waiting += 1
                 # Imputed inputs come from the solution, and a later tick will read them.
-                if waiting == plan.size.ticks_per_solve or tick.issued == GAPS:
+                if GROUP > 1 or waiting == plan.size.ticks_per_solve or tick.issued & tick.gappy:
                     run_stages(plan, work, call, waiting)
                     waiting = 0
                 slot = 0 if slot + 1 == delay else slot + 1
@@ -204,7 +182,7 @@ cdef inline void advance_small(
 
 cdef void advance(const Plan* plan, Workspace* work, const Call* call) noexcept nogil:
     cdef bint special = plan.option.windowed or plan.option.mint or plan.option.full_covariance or plan.order != NULL
-    if special or plan.size.p_padded > PAD or plan.size.m_padded > 3 * PAD:
+    if GROUP > 1 or special or plan.size.p_padded > PAD or plan.size.m_padded > 3 * PAD:
         advance_any(plan, work, call)
     elif plan.size.m_padded == PAD:
         advance_small(plan, work, call, PAD)
@@ -214,5 +192,5 @@ cdef void advance(const Plan* plan, Workspace* work, const Call* call) noexcept 
         advance_small(plan, work, call, 3 * PAD)
 
 
-cdef TickKernel kernel = TickKernel(advance, has_overflow)
-address = <size_t>&kernel
+cdef TickKernel kernel = TickKernel(GROUP, carve, advance, has_overflow)
+address, group, pad = <size_t>&kernel, GROUP, PAD

@@ -1,179 +1,171 @@
-# Operations on padded vectors. Every count is in doubles.
+# Operations on padded arrays. Every count is in reals, and no sum's order depends on the build.
 
 cdef double LARGEST_VALUE = 1e60  # fourth powers must not overflow
 
 
-cdef inline void fill(double* target, double value, Py_ssize_t padded) noexcept nogil:
+cdef inline Members others(Members members) noexcept nogil:
+    return members ^ EVERYONE
+
+
+cdef inline vec unless_gap(vec value, vec present, vec missing) noexcept nogil:
+    return where_above(splat(INFINITY), value, present, missing)
+
+
+cdef inline vec entry(const void* values, Py_ssize_t j, bint shared) noexcept nogil:
+    """Vector j of an array of reals, or of doubles that all members share."""
+    if shared and GROUP > 1:
+        return splat((<const double*>values)[j])
+    return (<const vec*>values)[j]
+
+
+cdef inline void fill(real* target, double value, Py_ssize_t padded) noexcept nogil:
     cdef Py_ssize_t j
-    for j in range(padded // LANES):
+    for j in range(padded // WIDTH):
         (<vec*>target)[j] = splat(value)
 
 
-cdef inline void copy(double* target, const double* source, Py_ssize_t padded) noexcept nogil:
+cdef inline void blank(real* target, Members members, Py_ssize_t padded) noexcept nogil:
     cdef Py_ssize_t j
-    for j in range(padded // LANES):
+    for j in range(padded // WIDTH if members else 0):
+        (<vec*>target)[j] = only(members, splat(NAN), (<vec*>target)[j])
+
+
+cdef inline void copy(real* target, const real* source, Py_ssize_t padded) noexcept nogil:
+    cdef Py_ssize_t j
+    for j in range(padded // WIDTH):
         (<vec*>target)[j] = (<const vec*>source)[j]
 
 
-cdef inline bint read_padded(
-    double* target, const double* source, const double* less, Py_ssize_t count
-) noexcept nogil:
-    """Copy a caller's values into a padded vector, less another if given; say whether any result is NaN."""
-    cdef Py_ssize_t j, whole = count // LANES
+cdef inline Members read_padded(real* target, const real* source, const real* less, Py_ssize_t count) noexcept nogil:
+    """Copy values into a padded array, less another if given; say for whom any result is NaN."""
+    cdef Py_ssize_t j, whole = count // WIDTH
     cdef vec value, total = splat(0)
-    for j in range((count + PAD - 1) // <size_t>PAD * (PAD // LANES)):
+    for j in range((count + PAD - 1) // <size_t>PAD * (PAD // WIDTH)):
         if j < whole:
             value = (<const vec*>source)[j]
         else:
-            value = load_first(source + whole * LANES, count % LANES if j == whole else 0)
+            value = load_first(<const double*>(source + whole * WIDTH), count % WIDTH if j == whole else 0)
         if less != NULL:
             value -= (<const vec*>less)[j]
         (<vec*>target)[j] = value
         total += value
-    return any_above(where_above(splat(INFINITY), total, splat(0), splat(1)), splat(0))
+    return above_anywhere(unless_gap(total, splat(0), splat(1)), splat(0))
 
 
-cdef inline void write_exact(double* target, const double* source, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t j, whole = count // LANES
-    for j in range(whole):
-        (<vec*>target)[j] = (<const vec*>source)[j]
-    if count % LANES:
-        store_first(target + whole * LANES, (<const vec*>source)[whole], count % LANES)
+cdef inline real sum_of(const real* values, Py_ssize_t count) noexcept nogil:
+    """LANES running sums, then added pairwise as the lanes of one vector are."""
+    cdef vec[LANES] sums
+    cdef Py_ssize_t i, j, _, parts = GROUP, whole = count // WIDTH
+    for i in range(GROUP):
+        sums[i] = splat(0)
+    for j in range((whole + GROUP - 1) // GROUP):
+        for i in range(GROUP):
+            if j * GROUP + i < whole:
+                sums[i] += (<const vec*>values)[j * GROUP + i]
+    if count % WIDTH:
+        sums[0] += load_first(<const double*>(values + whole * WIDTH), count % WIDTH)
+    for _ in range(3):
+        parts //= 2
+        for i in range(parts):
+            sums[i] += sums[i + parts]
+    return node_sum(sums[0])
 
 
-cdef inline bint has_overflow(const double* values, Py_ssize_t count) noexcept nogil:
-    """Whether any value is infinite or too large to square twice. NaN is a gap, not an overflow."""
-    cdef Py_ssize_t j, whole = count // LANES
-    cdef vec value = load_first(values + whole * LANES, count % LANES)
-    cdef vec high = larger(value, splat(0)), low = smaller(value, splat(0))
-    for j in range(whole):
-        value = (<const vec*>values)[j]
-        high, low = larger(value, high), smaller(value, low)
-    return any_above(larger(high, -low), splat(LARGEST_VALUE))
-
-
-cdef inline double dot(const double* a, const double* b, Py_ssize_t padded) noexcept nogil:
+cdef inline void add_scaled(real* target, real scale, const real* source, Py_ssize_t padded) noexcept nogil:
     cdef Py_ssize_t j
-    cdef vec total = splat(0)
-    for j in range(padded // LANES):
-        total += (<const vec*>a)[j] * (<const vec*>b)[j]
-    return lane_sum(total)
+    for j in range(padded // WIDTH):
+        (<vec*>target)[j] = fused(scale, (<const vec*>source)[j], (<vec*>target)[j])
 
 
-cdef inline void decay_and_add(
-    double* target, double decay, double scale, const double* source, Py_ssize_t padded
+cdef inline void update_rows(
+    vec* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t width,
+    real decay, real scale, const real* left, const vec* right,
 ) noexcept nogil:
-    """target <- decay target + scale source"""
-    cdef Py_ssize_t j
-    for j in range(padded // LANES):
-        (<vec*>target)[j] = decay * (<vec*>target)[j] + scale * (<const vec*>source)[j]
-
-
-cdef inline void update_columns(
-    vec* matrix, Py_ssize_t rows, Py_ssize_t stride, double decay, double scale,
-    const double* left, const vec* right, Py_ssize_t width,
-) noexcept nogil:
-    """`width` is a constant up to 4, so that the right-hand vectors stay in registers."""
-    cdef vec[4] scaled
     cdef Py_ssize_t i, j
-    for j in range(width):
-        scaled[j] = scale * right[j]
+    cdef vec scaled
     for i in range(rows):
+        scaled = widen(scale) * left[i]
         for j in range(width):
-            matrix[j] = decay * matrix[j] + left[i] * scaled[j]
+            matrix[j] = fused(scaled, right[j], decay * matrix[j])
         matrix += stride
 
 
 cdef inline void rank_one_update(
-    double* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t padded,
-    double decay, double scale, const double* left, const double* right,
+    real* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t padded,
+    real decay, real scale, const real* left, const real* right,
 ) noexcept nogil:
     """matrix <- decay matrix + scale left right'"""
-    cdef Py_ssize_t i, width = padded // LANES
-    if width == 1:
-        update_columns(<vec*>matrix, rows, stride // LANES, decay, scale, left, <const vec*>right, 1)
-    elif width == 2:
-        update_columns(<vec*>matrix, rows, stride // LANES, decay, scale, left, <const vec*>right, 2)
-    elif width == 3:
-        update_columns(<vec*>matrix, rows, stride // LANES, decay, scale, left, <const vec*>right, 3)
-    elif width == 4:
-        update_columns(<vec*>matrix, rows, stride // LANES, decay, scale, left, <const vec*>right, 4)
-    else:
-        for i in range(rows):
-            decay_and_add(matrix + i * stride, decay, scale * left[i], right, padded)
+    update_rows(<vec*>matrix, rows, stride // WIDTH, padded // WIDTH, decay, scale, left, <const vec*>right)
 
 
 cdef inline void combine_columns(
-    vec* target, const double* weights, const vec* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t width
+    vec* target, const real* weights, const void* matrix, bint shared, Py_ssize_t first,
+    Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t width, Py_ssize_t chains,
 ) noexcept nogil:
-    """`width` is a constant up to 4. Narrow blocks take several rows at once, to hide the sums' latency."""
-    cdef vec[4] sums
-    cdef Py_ssize_t i, j, together = 4 // width
-    cdef const double* end = weights + rows
-    for j in range(4):
-        sums[j] = splat(0)
-    while weights + together <= end:
-        for i in range(together):
+    """`width` is a constant up to 4. Rows go in turn to 2 or 4 `chains` of sums, to hide their latency."""
+    cdef vec[4][4] sums
+    cdef Py_ssize_t i, j
+    cdef const real* end = weights + rows
+    for i in range(chains):
+        for j in range(width):
+            sums[i][j] = splat(0)
+    while weights + chains <= end:
+        for i in range(chains):
             for j in range(width):
-                sums[i * width + j] += weights[i] * matrix[i * stride + j]
-        weights, matrix = weights + together, matrix + together * stride
-    for i in range(together - 1):
+                sums[i][j] = fused(weights[i], entry(matrix, first + i * stride + j, shared), sums[i][j])
+        weights, first = weights + chains, first + chains * stride
+    for i in range(chains - 1):
         if weights + i < end:
             for j in range(width):
-                sums[i * width + j] += weights[i] * matrix[i * stride + j]
-    if width == 1:
-        target[0] = (sums[0] + sums[1]) + (sums[2] + sums[3])
-    elif width == 2:
-        target[0], target[1] = sums[0] + sums[2], sums[1] + sums[3]
-    else:
-        for j in range(width):
-            target[j] = sums[j]
-
-
-cdef void combine_wide_rows(
-    vec* target, const double* weights, const vec* matrix, Py_ssize_t rows, Py_ssize_t width
-) noexcept nogil:
-    cdef Py_ssize_t j, last = width & ~3
-    for j in range(0, last, 4):
-        combine_columns(target + j, weights, matrix + j, rows, width, 4)
-    if width - last == 3:
-        combine_columns(target + last, weights, matrix + last, rows, width, 3)
-    elif width - last == 2:
-        combine_columns(target + last, weights, matrix + last, rows, width, 2)
-    elif width - last == 1:
-        combine_columns(target + last, weights, matrix + last, rows, width, 1)
+                sums[i][j] = fused(weights[i], entry(matrix, first + i * stride + j, shared), sums[i][j])
+    for j in range(width):
+        target[j] = sums[0][j] + sums[1][j] if chains == 2 else (sums[0][j] + sums[1][j]) + (sums[2][j] + sums[3][j])
 
 
 cdef inline void combine_rows(
-    double* target, const double* weights, const double* matrix, Py_ssize_t rows, Py_ssize_t padded
+    real* target, const real* weights, const void* matrix, bint shared,
+    Py_ssize_t rows, Py_ssize_t padded, Py_ssize_t chains,
 ) noexcept nogil:
     """target <- weights' matrix"""
-    if padded == PAD:
-        combine_columns(<vec*>target, weights, <const vec*>matrix, rows, PAD // LANES, PAD // LANES)
-    else:
-        combine_wide_rows(<vec*>target, weights, <const vec*>matrix, rows, padded // LANES)
+    cdef Py_ssize_t j, width = padded // WIDTH, last = width & ~3
+    for j in range(0, last, 4):
+        combine_columns(<vec*>target + j, weights, matrix, shared, j, rows, width, 4, chains)
+    if width - last == 3:
+        combine_columns(<vec*>target + last, weights, matrix, shared, last, rows, width, 3, chains)
+    elif width - last == 2:
+        combine_columns(<vec*>target + last, weights, matrix, shared, last, rows, width, 2, chains)
+    elif width - last == 1:
+        combine_columns(<vec*>target + last, weights, matrix, shared, last, rows, width, 1, chains)
 
 
-cdef void apply_sparse(Operator matrix, const double* source, double* target) noexcept nogil:
-    cdef Py_ssize_t i, entry, stop
-    cdef double even, odd
+cdef void combine_shared_rows(
+    real* target, const real* weights, const double* matrix, Py_ssize_t rows, Py_ssize_t padded
+) noexcept nogil:
+    combine_rows(target, weights, matrix, True, rows, padded, 2)
+
+
+cdef void apply_sparse(Operator matrix, const real* source, real* target) noexcept nogil:
+    cdef Py_ssize_t i, place, stop
+    cdef real even, odd
     for i in range(matrix.outputs):
-        even = odd = 0
-        entry, stop = matrix.starts[i], matrix.starts[i + 1]
-        while entry + 1 < stop:
-            even += matrix.values[entry] * source[matrix.columns[entry]]
-            odd += matrix.values[entry + 1] * source[matrix.columns[entry + 1]]
-            entry += 2
-        if entry < stop:
-            even += matrix.values[entry] * source[matrix.columns[entry]]
+        even = odd = each(0)
+        place, stop = matrix.starts[i], matrix.starts[i + 1]
+        while place + 1 < stop:
+            even += matrix.values[place] * source[matrix.columns[place]]
+            odd += matrix.values[place + 1] * source[matrix.columns[place + 1]]
+            place += 2
+        if place < stop:
+            even += matrix.values[place] * source[matrix.columns[place]]
         target[i] = even + odd
     for i in range(matrix.outputs, matrix.outputs_padded):
-        target[i] = 0
+        target[i] = each(0)
 
 
-cdef inline void apply(const Operator* matrix, const double* source, double* target) noexcept nogil:
+cdef inline void apply(const Operator* matrix, const real* source, real* target) noexcept nogil:
     """target <- matrix source, for a source without NaN."""
-    if matrix.dense != NULL:
-        combine_rows(target, source, matrix.dense, matrix.inputs, matrix.outputs_padded)
-    else:
+    if matrix.dense == NULL:
         apply_sparse(matrix[0], source, target)
+    elif matrix.outputs_padded > 8:
+        combine_shared_rows(target, source, matrix.dense, matrix.inputs, matrix.outputs_padded)
+    else:
+        combine_rows(target, source, matrix.dense, True, matrix.inputs, matrix.outputs_padded, 4 if LANES == 8 else 2)

@@ -46,7 +46,7 @@ by_hand = cc.get_supported_arguments(
   '--param=max-completely-peeled-insns=4000',
 ) + ['-DCYTHON_INLINE=inline __attribute__((always_inline))']
 foreach isa, flags : instruction_sets
-  tick = flags + by_hand + ['-ffp-contract=off']
+  tick = flags + by_hand + ['-ffp-contract=off', '-fno-tree-slp-vectorize']
   extensions += {'_kernels/tick_' + isa: ['_kernels/tick/tick.pyx', tick]}
   extensions += {'_kernels/fleet_' + isa: ['_kernels/tick/tick.pyx', tick + ['-DCOHERCAST_MEMBER_LANES']]}
   extensions += {'_kernels/spectra_' + isa: ['_kernels/spectra/spectra.pyx', flags + by_hand]}

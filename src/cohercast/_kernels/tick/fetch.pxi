@@ -16,24 +16,29 @@ cdef inline void want_rows(Workspace* work, const Stream* stream, Py_ssize_t t, 
     want(work, locate(stream, t, group * GROUP, 0), GROUP * stream.per_member)
 
 
-cdef inline void want_tick(
-    const Plan* plan, Workspace* work, const Call* call, Py_ssize_t group, Py_ssize_t t, Py_ssize_t slot
+cdef inline void want_next(
+    const Plan* plan, Workspace* work, const Call* call, Py_ssize_t group, Py_ssize_t t,
+    Py_ssize_t next_slot, Py_ssize_t first_slot,
 ) noexcept nogil:
+    """What follows tick t: the group's next tick, or else the next group's first, with its state."""
+    cdef Py_ssize_t delay = plan.option.delay
+    cdef bint same_group = t + 1 < call.last_tick
     work.next_wanted = work.last_wanted = work.wanted
+    if same_group:
+        t += 1
+    else:
+        group, t, next_slot = group + 1, call.first_tick, first_slot
+    if group * GROUP >= call.members:
+        return
     want_rows(work, &call.base, t, group)
     want_rows(work, &call.observed, t, group)
-    want(work, <real*>call.queues + (group * plan.option.delay + slot) * plan.size.slot, GROUP * plan.size.slot)
+    if t - call.first_tick < delay:  # later ticks come back to the same slots
+        want(work, <real*>call.queues + (group * delay + next_slot) * plan.size.slot, GROUP * plan.size.slot)
     want_rows(work, &call.mean, t, group)
     want_rows(work, &call.variance, t, group)
     want_rows(work, &call.tail, t, group)
-
-
-cdef inline void want_state(
-    const Plan* plan, Workspace* work, const Call* call, Py_ssize_t group, Py_ssize_t turn, Py_ssize_t turns
-) noexcept nogil:
-    """One of `turns` parts of it."""
-    cdef Py_ssize_t part = (plan.at.missed + turns - 1) // turns
-    want(work, <real*>call.states + group * plan.size.state + turn * part, GROUP * part)
+    if not same_group:
+        want(work, <real*>call.states + group * plan.size.state, GROUP * plan.at.missed)
 
 
 cdef inline void fetch_some(Workspace* work) noexcept nogil:

@@ -47,7 +47,7 @@ cdef inline void read_outcome(const Plan* plan, Workspace* work, Tick* tick) noe
     if plan.option.tuned:
         early = tick.learns & others(above(tick.rows_seen, <double>(FIRST_ROWS + plan.size.period)))
         tick.surprise = only(early, first_rows_surprise(plan.stored, tick), 0) if early else each(0)
-    if plan.option.tuned or plan.option.prior != GIVEN_PRIOR:  # nothing else needs the aggregates' errors
+    if scales_aggregates(plan):
         apply(&plan.aggregate, error, tick.error)
         add_scaled(tick.error, each(-1), base, plan.size.k_padded)
 
@@ -71,7 +71,7 @@ cdef inline void learn_inputs(const Plan* plan, Workspace* work, Tick* tick) noe
         tick.state[plan.at.rows + f] = decay * tick.state[plan.at.rows + f] + weight
         for block in range(plan.size.p_padded // <size_t>PAD):  # PAD rows of one length
             rows, length = min(<Py_ssize_t>PAD, plan.size.p - block * PAD), (block + 1) * PAD
-            rank_one_update(gram, rows, length, length, decay, weight, inputs + block * PAD, inputs)
+            update_rows(gram, rows, length, length, decay, weight, inputs + block * PAD, inputs)
             gram += rows * length
 
 

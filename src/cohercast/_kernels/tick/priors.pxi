@@ -63,14 +63,19 @@ cdef inline real row_weight(const Plan* plan, const Tick* tick) noexcept nogil:
     return pick(wild & others(above(streak, plan.option.probation)), each(1) / (surprise * surprise), 1)
 
 
+cdef inline bint scales_aggregates(const Plan* plan) noexcept nogil:
+    """Whether anything needs the aggregates' base errors."""
+    return plan.option.tuned or plan.option.prior != GIVEN_PRIOR
+
+
 cdef inline void track_base_mse(const Plan* plan, const Tick* tick, const real* known) noexcept nogil:
     """D: each node's weighted mean squared base error, over the rows that node has."""
     cdef vec* mse = <vec*>(tick.state + plan.at.base_mse)
     cdef vec* total = <vec*>(tick.state + plan.at.base_mse_weight)
     cdef const vec* error = <const vec*>tick.error
     cdef vec gain, weight = widen(tick.weight), decay = splat(plan.option.scale_forgetting)
-    cdef Py_ssize_t j
-    for j in range((plan.size.k_padded + plan.size.m_padded) // WIDTH):
+    cdef Py_ssize_t j, first = 0 if scales_aggregates(plan) else plan.size.k_padded
+    for j in range(first // WIDTH, (plan.size.k_padded + plan.size.m_padded) // WIDTH):
         if known != NULL:
             weight = where_above((<const vec*>known)[j], splat(0), widen(tick.weight), splat(0))
             decay = where_above(weight, splat(0), splat(plan.option.scale_forgetting), splat(1))

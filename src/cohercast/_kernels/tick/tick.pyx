@@ -26,8 +26,6 @@ include "tuning.pxi"
 include "first_half.pxi"
 include "second_half.pxi"
 
-cdef Py_ssize_t TICKS_AT_A_TIME = 8  # for each group of a fleet, so that its arrays are read nearly in order
-
 
 cdef inline void admit(const Plan* plan, Workspace* work, const Call* call, Tick* tick, Py_ssize_t t) noexcept nogil:
     """Find a tick's arguments, and read its forecasts."""
@@ -35,6 +33,7 @@ cdef inline void admit(const Plan* plan, Workspace* work, const Call* call, Tick
     cdef Py_ssize_t series = call.observed.per_member, regressors = plan.size.p - plan.size.k
     cdef Members skipped = find_skipped(plan, call, tick, t) if plan.option.fleet else 0
     cdef const double* row_variance = locate(&call.row_variance, t, member, call.horizon)
+    fetch_some(work)
     tick.answered = tick.learns = tick.issued = 0
     tick.gappy, tick.observed, tick.row_variance = EVERYONE, NULL, each(1)
     tick.mean = locate(&call.mean, t, member, offset)
@@ -124,40 +123,30 @@ cdef inline Py_ssize_t remainder(long long value, Py_ssize_t divisor) noexcept n
 
 cdef inline void advance_any(const Plan* plan, Workspace* work, const Call* call) noexcept nogil:
     """Take a range of groups through a range of ticks."""
-    cdef Py_ssize_t group, t, slot, phase, first_slot, first_phase, waiting = 0, first = call.first_tick, last
-    cdef Py_ssize_t delay = plan.option.delay, every = plan.option.update_every
-    cdef long long now
+    cdef Py_ssize_t group, t, slot, phase, waiting = 0, delay = plan.option.delay, every = plan.option.update_every
+    # Issuing alone belongs to the tick that was last observed.
+    cdef long long now = call.clock + call.first_tick - (call.mode == ISSUE or call.mode == PREDICT)
+    cdef Py_ssize_t first_slot = remainder(now, delay), first_phase = remainder(now - delay, every)
     cdef unsigned float_mode = flush_subnormals()
     cdef Tick* tick
-    while first < call.last_tick:
-        last = min(first + TICKS_AT_A_TIME, call.last_tick) if plan.option.fleet else call.last_tick
-        # Issuing alone belongs to the tick that was last observed.
-        now = call.clock + first - (call.mode == ISSUE or call.mode == PREDICT)
-        first_slot, first_phase = remainder(now, delay), remainder(now - delay, every)
-        for group in range(call.first_group, call.last_group):
-            slot, phase = first_slot, first_phase
-            for t in range(first, last):
-                tick = &work.ticks[waiting]
-                tick.member, tick.on_schedule = group * GROUP, phase == 0
-                tick.members = 1 if GROUP == 1 else min(<Py_ssize_t>GROUP, call.members - tick.member)
-                tick.state = <real*>call.states + group * plan.size.state
-                tick.slot = <real*>call.queues + (group * delay + slot) * plan.size.slot
-                if GROUP > 1:
-                    if t + 1 < last:
-                        want_tick(plan, work, call, group, t + 1, 0 if slot + 1 == delay else slot + 1)
-                    else:
-                        want_tick(plan, work, call, group + 1, first, first_slot)
-                    want_state(plan, work, call, group + 1, t - first, last - first)
-                fetch_some(work)
-                admit(plan, work, call, tick, t)
-                waiting += 1
-                # Imputed inputs come from the solution, and a later tick will read them.
-                if GROUP > 1 or waiting == plan.size.ticks_per_solve or tick.issued & tick.gappy:
-                    run_stages(plan, work, call, waiting)
-                    waiting = 0
-                slot = 0 if slot + 1 == delay else slot + 1
-                phase = 0 if phase + 1 == every else phase + 1
-        first = last
+    for group in range(call.first_group, call.last_group):
+        slot, phase = first_slot, first_phase
+        for t in range(call.first_tick, call.last_tick):
+            tick = &work.ticks[waiting]
+            tick.member, tick.on_schedule = group * GROUP, phase == 0
+            tick.members = 1 if GROUP == 1 else min(<Py_ssize_t>GROUP, call.members - tick.member)
+            tick.state = <real*>call.states + group * plan.size.state
+            tick.slot = <real*>call.queues + (group * delay + slot) * plan.size.slot
+            slot = 0 if slot + 1 == delay else slot + 1
+            phase = 0 if phase + 1 == every else phase + 1
+            if GROUP > 1:
+                want_next(plan, work, call, group, t, slot, first_slot)
+            admit(plan, work, call, tick, t)
+            waiting += 1
+            # Imputed inputs come from the solution, and a later tick will read them.
+            if GROUP > 1 or waiting == plan.size.ticks_per_solve or tick.issued & tick.gappy:
+                run_stages(plan, work, call, waiting)
+                waiting = 0
     if waiting:
         run_stages(plan, work, call, waiting)
     restore_subnormals(float_mode)

@@ -46,7 +46,7 @@ cdef inline void track_variance(
     cdef vec size, square, learns, scale, new_recent, far, decay, new_weight, gain
     cdef Py_ssize_t j
     for j in range(width):
-        if j & 3 == 0:
+        if j % 4 == 0:
             fetch_some(work)
         size = larger(residuals[j], -residuals[j]) * deflation
         if known != NULL:
@@ -105,7 +105,7 @@ cdef inline void predict_variance(
     cdef real inflation = tick.inflation
     cdef bint wants_tails = tick.tail != NULL
     for j in range(width):
-        if j & 3 == 0:
+        if j % 4 == 0:
             fetch_some(work)
         level = where_above(recent[j], FAR_ABOVE * variance[j], recent[j], variance[j])
         rows = where_above(level, variance[j], splat(2 / RECENT_GAIN), larger(weight[j], fewest_rows))

@@ -47,7 +47,8 @@ cdef inline Members read_padded(real* target, const real* source, const real* le
             value = load_first(<const double*>(source + whole * WIDTH), count % WIDTH if j == whole else 0)
         if less != NULL:
             value -= (<const vec*>less)[j]
-        (<vec*>target)[j] = value
+        if GROUP == 1 or target != source:
+            (<vec*>target)[j] = value
         total += value
     return above_anywhere(unless_gap(total, splat(0), splat(1)), splat(0))
 
@@ -77,25 +78,47 @@ cdef inline void add_scaled(real* target, real scale, const real* source, Py_ssi
         (<vec*>target)[j] = fused(scale, (<const vec*>source)[j], (<vec*>target)[j])
 
 
-cdef inline void update_rows(
-    vec* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t width,
-    real decay, real scale, const real* left, const vec* right,
+cdef inline void update_columns(
+    vec* matrix, Py_ssize_t rows, Py_ssize_t stride, real decay, real scale,
+    const real* left, const vec* right, Py_ssize_t width,
 ) noexcept nogil:
+    """`width` is a constant up to 4, so that the right-hand vectors stay in registers."""
+    cdef vec[4] scaled
+    cdef vec value
     cdef Py_ssize_t i, j
-    cdef vec scaled
+    for j in range(width):
+        scaled[j] = scale * right[j]
     for i in range(rows):
-        scaled = widen(scale) * left[i]
+        value = widen(left[i])
         for j in range(width):
-            matrix[j] = fused(scaled, right[j], decay * matrix[j])
+            matrix[j] = fused(value, scaled[j], decay * matrix[j])
         matrix += stride
+
+
+cdef inline void update_rows(
+    real* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t padded,
+    real decay, real scale, const real* left, const real* right,
+) noexcept nogil:
+    """matrix <- decay matrix + scale left right', for a few rows."""
+    cdef Py_ssize_t j, width = padded // WIDTH, last = width & ~3, step = stride // WIDTH
+    for j in range(0, last, 4):
+        update_columns(<vec*>matrix + j, rows, step, decay, scale, left, <const vec*>right + j, 4)
+    if width - last == 3:
+        update_columns(<vec*>matrix + last, rows, step, decay, scale, left, <const vec*>right + last, 3)
+    elif width - last == 2:
+        update_columns(<vec*>matrix + last, rows, step, decay, scale, left, <const vec*>right + last, 2)
+    elif width - last == 1:
+        update_columns(<vec*>matrix + last, rows, step, decay, scale, left, <const vec*>right + last, 1)
 
 
 cdef inline void rank_one_update(
     real* matrix, Py_ssize_t rows, Py_ssize_t stride, Py_ssize_t padded,
     real decay, real scale, const real* left, const real* right,
 ) noexcept nogil:
-    """matrix <- decay matrix + scale left right'"""
-    update_rows(<vec*>matrix, rows, stride // WIDTH, padded // WIDTH, decay, scale, left, <const vec*>right)
+    """The same for any number of rows, taken eight at a time so that memory is read nearly in order."""
+    cdef Py_ssize_t i
+    for i in range(0, rows, 8):
+        update_rows(matrix + i * stride, min(rows - i, 8), stride, padded, decay, scale, left + i, right)
 
 
 cdef inline void combine_columns(

@@ -37,7 +37,10 @@ endif
 
 # Module name: [source, C flags]. One source may be built several times under different names.
 extensions = {}
-foreach name : ['_kernels/cpu', '_kernels/engine', '_kernels/fftw', '_kernels/welch', '_kernels/tally', 'embed/reconciler', 'embed/scorer']
+foreach name : [
+  '_kernels/cpu', '_kernels/engine', '_kernels/fftw', '_kernels/welch', '_kernels/tally', '_kernels/threads',
+  'embed/reconciler', 'embed/scorer',
+]
   extensions += {name: [name + '.pyx', []]}
 endforeach
 # The kernels' loops are vectorised by hand and often short: the compiler's own versions only slow them.
@@ -46,6 +49,7 @@ by_hand = cc.get_supported_arguments(
   '--param=max-completely-peeled-insns=4000',
 ) + ['-DCYTHON_INLINE=inline __attribute__((always_inline))']
 foreach isa, flags : instruction_sets
+  # Both builds of the tick must round alike, so its source says what to fuse.
   tick = flags + by_hand + ['-ffp-contract=off', '-fno-tree-slp-vectorize']
   extensions += {'_kernels/tick_' + isa: ['_kernels/tick/tick.pyx', tick]}
   extensions += {'_kernels/fleet_' + isa: ['_kernels/tick/tick.pyx', tick + ['-DCOHERCAST_MEMBER_LANES']]}

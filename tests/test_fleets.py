@@ -2,8 +2,11 @@
 
 import _thread
 import multiprocessing
+import os
 import pickle
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -133,6 +136,45 @@ def test_work_with_two_workers_continues_after_a_fork():
         assert_array_equal(pool.apply_async(both_jobs).get(timeout=120), before)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_while_a_helper_waits_does_not_count_on_it():
+    base, observed, _ = stream(TREE, 1)
+    windowed = cc.OnlineReconciler(TREE, window=3)  # its caller leaves all of the work to a helper
+    for _ in range(5):
+        windowed.step(base[0], observed[0])
+        if not (child := os.fork()):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            os._exit(int(np.isnan(windowed.step(base[0], observed[0]).mean).any()))
+        assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="lists threads as Linux does")
+def test_helpers_end_when_the_work_does():
+    before = set(os.listdir("/proc/self/task"))
+    cc.OnlineReconciler(TREE, batch=4096, workers=64).run(np.ones((20, 4096, 8)), None)
+    deadline = time.monotonic() + 60
+    while (left := set(os.listdir("/proc/self/task")) - before) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not left
+
+
+def test_many_short_calls_from_several_threads_share_the_helpers(rng):
+    base, observed = rng.normal(size=(300, 512, 8)), rng.normal(size=(300, 512, 5))
+    expected = cc.OnlineReconciler(TREE, batch=512).run(base, observed).mean
+
+    def stepped(workers):
+        r, means = cc.OnlineReconciler(TREE, batch=512, workers=workers), []
+        for t in range(300):
+            means.append(r.step(base[t], observed[t]).mean)
+            time.sleep(t % 3 * 1e-4)  # so that some helpers are just leaving
+        return means
+
+    with ThreadPoolExecutor(3) as pool:
+        for means in pool.map(stepped, [2, 3, 5]):
+            assert_array_equal(means, expected)
+
+
 def test_two_threads_on_one_reconciler_never_corrupt_it():
     base, observed, _ = stream(TREE, 5000)
     shared, serial = cc.OnlineReconciler(TREE), cc.OnlineReconciler(TREE)
@@ -152,12 +194,12 @@ def test_two_threads_on_one_reconciler_never_corrupt_it():
 
 
 @pytest.mark.parametrize(
-    ("ticks", "settings"), [(400_000, {}), (20_000, {"batch": 24, "workers": 2}), (100_000, {"window": 4})], ids=str
+    ("ticks", "settings"), [(100_000, {}), (6000, {"batch": 24, "workers": 2}), (100_000, {"window": 4})], ids=str
 )
 def test_ctrl_c_stops_a_run_at_a_whole_tick(ticks, settings, rng):
     members = (settings["batch"],) if "batch" in settings else ()
-    base, observed = rng.normal(size=(ticks, *members, 8)), rng.normal(size=(ticks, *members, 5))
-    r, unbroken = cc.OnlineReconciler(TREE, **settings), cc.OnlineReconciler(TREE, **settings)
+    base, observed = rng.normal(size=(ticks, *members, 60)), rng.normal(size=(ticks, *members, 10))
+    r, unbroken = (cc.OnlineReconciler(random_hierarchy(50, 10), **settings) for _ in range(2))
 
     def press_once_started():
         while not r.ticks:

@@ -15,8 +15,8 @@ MODES = {"step": STEP, "observe": OBSERVE, "issue": ISSUE, "predict": PREDICT}
 PRIORS = {"given": GIVEN_PRIOR, "bottom_up": BOTTOM_UP_PRIOR, "variance": VARIANCE_PRIOR}
 
 cdef double CHUNK_NANOSECONDS = 2e7  # between looks at Ctrl-C
-cdef double THREAD_NANOSECONDS = 4e4  # of work that repays starting a thread
-cdef Py_ssize_t PIECES_PER_WORKER = 16
+cdef double THREAD_NANOSECONDS = 2e4  # of work that repays starting a thread
+cdef Py_ssize_t PIECES_PER_WORKER = 64
 
 
 cdef struct Job:

@@ -20,6 +20,8 @@ _AUTO_VARIANCE_FORGETTING = 0.995
 # From this many inputs LAPACK takes over: sooner for a lone system, which would leave lanes idle in `step`.
 _LAPACK_ALONE, _LAPACK_TOGETHER = 96, 288
 _BARRED = 1e300
+_TICK_OVERHEAD = 50  # nanoseconds that do not depend on the model's size
+_LARGEST_IN_LANES = 1e5  # nanoseconds of arithmetic; a group of larger models outgrows the cache
 
 Positions = NDArray[np.intc]
 
@@ -92,8 +94,12 @@ class Model:
         self.at, self.slot_at = self.state.offsets, self.slot.offsets
 
     def _suits_member_lanes(self) -> bool:
-        import os
-        return self.dense and not self.lapack and (self.settings.batch or 1) >= int(os.environ.get("MINB", 4))
+        """Whether the fleet's build is the faster: it saves each member's overhead, but works on spare lanes too."""
+        members = self.settings.batch or 1
+        if members == 1 or self.lapack or not self.dense or self._arithmetic > _LARGEST_IN_LANES:
+            return False
+        spare = -members % (_kernels.variant("fleet").group * self.settings.workers)
+        return bool(spare * self._arithmetic < members * (_TICK_OVERHEAD + self._arithmetic / 8))
 
     def _strengths(self, horizon_index: int) -> tuple[Floats, NDArray[np.intp] | None]:
         """The strengths to run side by side, and the one that each leaf must use, if it has no choice."""
@@ -153,11 +159,15 @@ class Model:
     @property
     def tick_cost(self) -> float:
         """Rough nanoseconds, to pace the checks for Ctrl-C and to judge whether threads pay."""
-        p, n = self.p, self.k + self.m
         if self.settings.window is not None:
-            return 1e5 + n * self.settings.window
+            return 1e5 + (self.k + self.m) * self.settings.window
+        return float(_TICK_OVERHEAD / self.kernel.group + self._arithmetic)
+
+    @property
+    def _arithmetic(self) -> float:
+        p, n = self.p, self.k + self.m
         extras = n * n * (self.mint + self.settings.full_covariance)
-        return 40 + extras + len(self.strengths) * (2 * n + p * n / 8 + p**3 / 200)
+        return extras + len(self.strengths) * (2 * n + p * n / 8 + p**3 / 200)
 
     @property
     def allowed(self) -> Floats:

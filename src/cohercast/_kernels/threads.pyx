@@ -1,0 +1,175 @@
+"""Shares one call's pieces between threads.
+
+Starting a thread takes as long as a short call, so a helper waits a moment for the next call before it ends.
+No call depends on finding one, and a forked child forgets them, so that nothing can hang after a fork.
+"""
+
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+
+cdef extern from "pythread.h" nogil:  # Cython's own declarations ask for the GIL, which these do not need
+    ctypedef void* PyThread_type_lock
+    PyThread_type_lock PyThread_allocate_lock()
+    void PyThread_free_lock(PyThread_type_lock lock)
+    bint PyThread_acquire_lock(PyThread_type_lock lock, bint wait)
+    void PyThread_release_lock(PyThread_type_lock lock)
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
+    int sched_yield()
+
+cdef extern from * nogil:
+    """
+    #define add_to(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_ACQ_REL)
+    #define look_at(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
+    #define exchange_if(word, expected, wanted) __sync_bool_compare_and_swap(word, expected, wanted)
+
+    /* Linux often queues a new thread behind its busy parent. Keeping it off that processor starts it at once. */
+    static int start_thread(void *(*work)(void *), void *argument, int parent_works) {
+        pthread_t thread;
+        pthread_attr_t attributes;
+        pthread_attr_init(&attributes);
+        pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    #if defined(__GLIBC__)
+        cpu_set_t allowed;
+        int own = sched_getcpu();
+        if (parent_works && own >= 0 && !sched_getaffinity(0, sizeof allowed, &allowed) && CPU_COUNT(&allowed) > 1) {
+            CPU_CLR(own, &allowed);
+            pthread_attr_setaffinity_np(&attributes, sizeof allowed, &allowed);
+        }
+    #endif
+        int failed = pthread_create(&thread, &attributes, work, argument);
+        pthread_attr_destroy(&attributes);
+        return !failed;
+    }
+    """
+    Py_ssize_t add_to(Py_ssize_t* counter, Py_ssize_t amount)
+    size_t look_at(size_t* word)
+    bint exchange_if(size_t* word, size_t expected, size_t wanted)
+    bint start_thread(void* (*work)(void*) noexcept nogil, void* argument, bint parent_works)
+
+cdef double PATIENCE_SECONDS = 2.5e-4
+
+cdef enum:
+    MOST_THREADS = 256
+
+cdef enum:  # what a desk holds when it is not the address of a share on offer
+    VACANT, IDLE, TAKEN
+
+
+cdef struct Desk:
+    size_t state
+    char[56] rest_of_cache_line
+
+
+cdef struct Share:  # a run of pieces, which its worker's cache holds from the last call
+    Crew* crew
+    Desk* desk
+    Py_ssize_t next_piece, end
+    char[32] rest_of_cache_line
+
+
+cdef struct Crew:
+    Task task
+    void* context
+    Py_ssize_t workers, unfinished
+    PyThread_type_lock finished  # released by the helper that finishes last
+    Share* shares
+
+
+cdef Desk[MOST_THREADS] desks
+
+
+cdef void forget_helpers() noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(MOST_THREADS):
+        desks[i].state = VACANT
+
+
+pthread_atfork(NULL, NULL, forget_helpers)
+
+
+cdef double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + 1e-9 * time.tv_nsec
+
+
+cdef void take_pieces(Crew* crew, Py_ssize_t worker) noexcept nogil:
+    """A worker does its own share, and then helps with the others."""
+    cdef Py_ssize_t turn, piece
+    cdef Share* share
+    for turn in range(crew.workers):
+        share = &crew.shares[(worker + turn) % crew.workers]
+        piece = add_to(&share.next_piece, 1)
+        while piece < share.end:
+            crew.task(crew.context, worker, piece)
+            piece = add_to(&share.next_piece, 1)
+
+
+cdef void* help_out(void* argument) noexcept nogil:
+    cdef Desk* desk = <Desk*>argument
+    cdef double deadline = now() + PATIENCE_SECONDS
+    cdef size_t offer
+    cdef Crew* crew
+    while True:
+        offer = look_at(&desk.state)
+        if offer != IDLE and exchange_if(&desk.state, offer, TAKEN):
+            crew = (<Share*>offer).crew
+            take_pieces(crew, <Share*>offer - crew.shares)
+            exchange_if(&desk.state, TAKEN, IDLE)
+            if add_to(&crew.unfinished, -1) == 1:
+                PyThread_release_lock(crew.finished)
+            deadline = now() + PATIENCE_SECONDS
+        elif now() > deadline and exchange_if(&desk.state, IDLE, VACANT):
+            return NULL
+        else:
+            sched_yield()
+
+
+cdef Desk* offer_share(Share* share, bint caller_works) noexcept nogil:
+    """To a helper that is waiting, or else to a new one. NULL if there can be none."""
+    cdef Py_ssize_t i
+    for i in range(MOST_THREADS):
+        if look_at(&desks[i].state) == IDLE and exchange_if(&desks[i].state, IDLE, <size_t>share):
+            return &desks[i]
+    for i in range(MOST_THREADS):
+        if exchange_if(&desks[i].state, VACANT, <size_t>share):
+            if start_thread(help_out, &desks[i], caller_works):
+                return &desks[i]
+            exchange_if(&desks[i].state, <size_t>share, VACANT)
+            break
+    return NULL
+
+
+cdef void wait_for(Crew* crew, double patience) noexcept nogil:
+    """Waking from sleep takes longer than a short call's last piece, so poll first."""
+    cdef double deadline = now() + patience
+    while not PyThread_acquire_lock(crew.finished, now() >= deadline):
+        sched_yield()
+
+
+cdef void share_out(Task task, void* context, Py_ssize_t pieces, Py_ssize_t workers, bint caller_works) noexcept nogil:
+    """Run every piece on at most `workers` threads. No signal can cut this short."""
+    cdef Share[MOST_THREADS] shares
+    cdef Py_ssize_t i, absent = 0, count = min(workers, pieces, <Py_ssize_t>MOST_THREADS)
+    cdef Crew crew = Crew(task, context, count, count + 1 - caller_works, NULL, &shares[0])
+    if count > caller_works:
+        crew.finished = PyThread_allocate_lock()
+    for i in range(count):
+        shares[i].crew, shares[i].desk = &crew, NULL
+        shares[i].next_piece, shares[i].end = pieces * i // count, pieces * (i + 1) // count
+    if crew.finished == NULL:
+        take_pieces(&crew, 0)
+        return
+    PyThread_acquire_lock(crew.finished, True)
+    for i in range(caller_works, count):
+        shares[i].desk = offer_share(&shares[i], caller_works)
+        absent += shares[i].desk == NULL
+    if caller_works or absent == count:
+        take_pieces(&crew, 0)
+        for i in range(count):  # nothing is left for a helper that has yet to begin
+            absent += shares[i].desk != NULL and exchange_if(&shares[i].desk.state, <size_t>&shares[i], IDLE)
+    if add_to(&crew.unfinished, -1 - absent) != 1 + absent:
+        wait_for(&crew, PATIENCE_SECONDS * caller_works)
+    PyThread_free_lock(crew.finished)

@@ -152,33 +152,41 @@ def _():
     yield published(100)
 
 
-def fleet(method, members, ticks=64, workers=1):
-    r, base, observed = (
-        cc.OnlineReconciler(DAY, batch=members, workers=workers, **FIXED),
-        noise(ticks, members, 31),
-        noise(ticks, members),
-    )
+def fleet(method, members, ticks=64, workers=1, h=DAY, settings=FIXED):
+    r, base = cc.OnlineReconciler(h, batch=members, workers=workers, **settings), noise(ticks, members, len(h.nodes))
+    observed = noise(ticks, *r._state.observed_shape)
+    if method == "run without out=":
+        return partial(r.run, base, observed)
     if method == "run":
         return partial(r.run, base, observed, out=r.run(base, observed))
     out = r.step(base[0], observed[0])
     return lambda: [r.step(base[t], observed[t], out=out) for t in range(ticks)]
 
 
-@row("fleet of 1,024, {}, fixed, 7 x 24", "member-tick", [("run",), ("step",)])
+@row("fleet of 1,024, {}, fixed, 7 x 24", "member-tick", [("run",), ("step",), ("run without out=",)])
 def _(method):
     yield Contender("cohercast", fleet(method, 1024), 64 * 1024)
     yield published(200)
-    # Each tick reads 32 doubles, writes 93, and turns over one slot of the queue; `step` also all of the state.
-    model = cc.OnlineReconciler(DAY, **FIXED)._state.models[0]
-    streamed, state = np.zeros((64, 1024 * (125 + model.slot.size))), np.zeros(1024 * model.state.size)
+    # Each tick reads 32 doubles and writes 93. `step` also turns over the state and one slot of the queue.
+    model = cc.OnlineReconciler(DAY, batch=1024, **FIXED)._state.models[0]
+    stepped = method == "step"
+    streamed = np.zeros((64, 1024 * (32 + model.slot.size if stepped else 125)))
+    kept = np.zeros(1024 * (model.at["missed"] + 93) * stepped)
 
     def touch():
         for values in streamed:
             np.negative(values, out=values)
-            if method == "step":
-                np.negative(state, out=state)
+            np.negative(kept, out=kept)
 
-    yield Contender("floor: memory", touch, 64 * 1024)
+    if method in ("run", "step"):
+        yield Contender("floor: memory", touch, 64 * 1024)
+
+
+@row("fleet of 1,000, step, {}, {}", "member-tick", [("fixed", "3 x 5"), ("fixed", "36 x 24"), ("default", "7 x 24")])
+def _(settings, size):
+    h = SHAPES[size]()
+    yield Contender("cohercast", fleet("step", 1000, 32, 1, h, FIXED if settings == "fixed" else {}), 32 * 1000)
+    yield lean_numba(h, 2000, None)
 
 
 def fftw_alone(length, instances, series):

@@ -97,6 +97,22 @@ def test_members_in_lanes_give_a_lone_reconcilers_bits(name, settings, isa):
         assert_array_equal(r.weights(member=member).theta, lone.weights().theta)
 
 
+def test_members_in_lanes_observe_issue_and_predict_as_lone_reconcilers_do(isa):
+    base, observed, _ = troubled_fleet(TREE, 15, 200)
+    base = np.stack([base, base[::-1]], axis=2)
+    r, lone = cc.OnlineReconciler(TREE, [1, 3], batch=15), [cc.OnlineReconciler(TREE, [1, 3]) for _ in range(15)]
+    for t in range(200):
+        r.observe(observed[t])
+        predicted, issued = r.predict(base[t]), r.issue(base[t])
+        assert_array_equal(issued.skipped, np.isinf(observed[t]).any(axis=1) | predicted.skipped)
+        for member, alone in enumerate(lone):
+            alone.observe(None if np.isinf(observed[t, member]).any() else observed[t, member])
+            if not predicted.skipped[member]:
+                assert_array_equal(predicted.mean[member], alone.predict(base[t, member]).mean)
+            if not issued.skipped[member]:
+                assert_array_equal(issued.variance[member], alone.issue(base[t, member]).variance)
+
+
 def test_workers_steps_and_horizons_change_nothing(isa, rng):
     base, observed = rng.normal(size=(20, 300, 2, 8)), rng.normal(size=(20, 300, 5))
     one, two, stepped = (cc.OnlineReconciler(TREE, [1, 2], batch=300, workers=w) for w in (1, 2, 2))

@@ -139,6 +139,19 @@ def test_a_series_with_a_quarter_of_its_outcomes_is_not_trusted_more(rng):
     assert_allclose(f.variance[2000:].mean(axis=0), full.variance[2000:].mean(axis=0), rtol=0.15)
 
 
+@pytest.mark.parametrize("settings", [{}, {"forgetting": 0.99, "strength": 3}], ids=str)
+def test_wild_forecasts_elsewhere_do_not_ruin_a_leaf_that_is_no_longer_observed(settings, rng):
+    h = cc.Hierarchy.from_matrix(np.kron(np.eye(18), [1, 1]))
+    for seed in range(4):
+        base, observed, outcome = stream(h, 3000, seed=seed)
+        wild = rng.random(base.shape) < 0.002
+        base[wild] *= 100
+        base[rng.random(base.shape) < 0.02] = observed[20:, 0] = np.nan
+        f, calm = cc.OnlineReconciler(h, **settings).run(base, observed), ~wild.any(axis=1)
+        reconciled, given = (np.nanmean((values - outcome)[calm, 18][100:] ** 2) for values in (f.mean, base))
+        assert reconciled < 1.1 * given
+
+
 def test_a_missing_aggregate_forecast_carries_no_information():
     base, observed, _ = stream(TREE, 80)
     smaller = cc.Hierarchy.from_matrix(twins.parts(TREE)[0][[0, 2]])

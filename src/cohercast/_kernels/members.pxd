@@ -21,7 +21,7 @@ cdef extern from "members.h" nogil:
     real most(real a, real b)
     real least(real a, real b)
     real real_root(real value)
-    # These two take vectors as well. `only` is for code that runs when there are such members: a lone one needs no test.
+    # These two take vectors too. `only` is for code that runs when there are such members: a lone one needs no test.
     real pick(Members members, real yes, real no)
     real only(Members members, real yes, real no)
 

@@ -52,6 +52,11 @@ cdef inline void read_outcome(const Plan* plan, Workspace* work, Tick* tick) noe
         add_scaled(tick.error, each(-1), base, plan.size.k_padded)
 
 
+cdef inline void note_leaf_mse(const Plan* plan, Tick* tick) noexcept nogil:
+    """For the second half, by when later ticks may have moved it."""
+    copy(tick.leaf_mse, tick.state + plan.at.base_mse + plan.size.k_padded, plan.size.m_padded)
+
+
 cdef inline void learn_inputs(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
     """K <- lambda K + w x x', and whatever else follows from the base forecasts' errors."""
     cdef const real* inputs = tick.past_inputs
@@ -61,6 +66,8 @@ cdef inline void learn_inputs(const Plan* plan, Workspace* work, Tick* tick) noe
     cdef real decay, weight = row_weight(plan, tick) if plan.option.tuned else each(1)
     tick.weight = weight = only(tick.learns, weight, 0)
     track_base_mse(plan, tick, known)
+    if known != NULL:
+        note_leaf_mse(plan, tick)
     fetch_some(work)
     if plan.option.mint and not plan.option.windowed:
         track_intensity(plan.stored, work, tick)
@@ -118,7 +125,7 @@ cdef inline void enqueue_forecasts(const Plan* plan, const Tick* tick) noexcept 
 cdef inline void set_up_systems(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
     choose_strengths(plan, tick)
     if plan.option.prior == VARIANCE_PRIOR:
-        copy(tick.leaf_mse, tick.state + plan.at.base_mse + plan.size.k_padded, plan.size.m_padded)
+        note_leaf_mse(plan, tick)
     if not plan.option.windowed:
         start_systems(plan, tick)
         if plan.option.prior != GIVEN_PRIOR:

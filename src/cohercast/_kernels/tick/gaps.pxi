@@ -4,6 +4,7 @@ cdef double LEAST_OBSERVED_SHARE = 0.5
 # Outcomes in a row with gaps before partial ones are used: at the start, and more once a whole one has come.
 cdef double PATIENCE = 20, MORE_PATIENCE = 200
 cdef double GAP_MEMORY = 0.98
+cdef double LARGEST_IMPUTED = 4  # root-mean-square base errors
 
 
 cdef inline Members find_unusual(const Plan* plan, const Tick* tick) noexcept nogil:
@@ -87,6 +88,23 @@ cdef void mark_absent_inputs(const Plan* plan, Workspace* work, Tick* tick) noex
         tick.base[j] = pick(above(work.more_nodes[j], 0), NAN, tick.base[j] - work.nodes[j])
         tick.inputs[j] = tick.base[j]
     split_gaps(tick.inputs, tick.absent, plan.size.p_padded)
+
+
+cdef void impute_outcomes(const Plan* plan, const Tick* tick) noexcept nogil:
+    """A leaf's own prediction stands in for its missing error, and leaves its weights where they are.
+
+    It is held to a size that the leaf has shown, or wild inputs would feed on it and the weights grow without end.
+    """
+    cdef const vec* correction = <const vec*>(tick.slot + plan.slot_at.correction)
+    cdef const vec* known = <const vec*>(tick.known + plan.size.k_padded)
+    cdef const vec* mse = <const vec*>tick.leaf_mse
+    cdef vec* error = <vec*>(tick.error + plan.size.k_padded)
+    cdef vec limit, imputed
+    cdef Py_ssize_t j
+    for j in range(plan.size.m_padded // WIDTH):
+        limit = where_above(mse[j], splat(0), LARGEST_IMPUTED * root(mse[j]), splat(LARGEST_VALUE))
+        imputed = only(tick.learns, larger(smaller(correction[j], limit), -limit), splat(0))
+        error[j] = where_above(known[j], splat(0), error[j], imputed)
 
 
 cdef void impute_inputs(const Plan* plan, const Tick* tick) noexcept nogil:

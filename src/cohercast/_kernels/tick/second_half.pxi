@@ -20,10 +20,9 @@ cdef inline void form_residuals(
 
 cdef inline void learn_outcome(const Plan* plan, Workspace* work, Tick* tick) noexcept nogil:
     """L <- lambda L + w x y' and H <- lambda^2 H + w^2 u x x', kept side by side as [L | H]."""
-    cdef Py_ssize_t f, j, p = plan.size.p, m_padded = plan.size.m_padded, stride = m_padded + plan.size.p_padded
+    cdef Py_ssize_t f, p = plan.size.p, m_padded = plan.size.m_padded, stride = m_padded + plan.size.p_padded
     cdef const real* correction = tick.slot + plan.slot_at.correction
     cdef const real* scalars = tick.slot + plan.slot_at.scalars
-    cdef const vec* known = <const vec*>(tick.known + plan.size.k_padded)
     cdef real* error = tick.error + plan.size.k_padded
     cdef real* cross = tick.state + plan.at.cross
     cdef real decay, noise = only(tick.learns, tick.weight * tick.weight * scalars[SLOT_ROW_VARIANCE], 0)
@@ -34,11 +33,8 @@ cdef inline void learn_outcome(const Plan* plan, Workspace* work, Tick* tick) no
         return
     if plan.option.tuned:
         score_candidates(plan, work, tick)
-    if tick.unanswered_somewhere:  # a leaf's own prediction leaves its weights where they are
-        for j in range(m_padded // WIDTH):
-            (<vec*>error)[j] = where_above(
-                known[j], splat(0), (<vec*>error)[j], only(tick.learns, (<const vec*>correction)[j], splat(0))
-            )
+    if tick.unanswered_somewhere:
+        impute_outcomes(plan.stored, tick)
     if plan.option.windowed:
         return
     for f in range(plan.size.factors):

@@ -79,7 +79,9 @@ cdef inline void eliminate_in_blocks(vec* matrix, const int* starts, Py_ssize_t 
             z[t] = fused(-row[t], value, z[t])
 
 
-cdef inline void eliminate_in_registers(const vec* matrix, const vec* right, Py_ssize_t p, vec* solution) noexcept nogil:
+cdef inline void eliminate_in_registers(
+    const vec* matrix, const vec* right, Py_ssize_t p, vec* solution
+) noexcept nogil:
     """The compiler unrolls these constant loops whole, so that no pivot waits on memory."""
     cdef vec[FEW_INPUTS][FEW_INPUTS] lower
     cdef vec[FEW_INPUTS] z, inverse, scaled

@@ -41,7 +41,9 @@ cdef inline Members find_skipped(const Plan* plan, const Call* call, const Tick*
     if call.skipped != NULL and call.horizon == 0:
         for member in range(tick.members):
             call.skipped[t * call.members + tick.member + member] = bad >> member & 1
-    return bad | (bad >> (tick.members - 1)) * (EVERYONE >> tick.members << tick.members)
+    if bad >> (tick.members - 1) & 1:  # spare lanes follow the last member
+        bad |= EVERYONE >> tick.members << tick.members
+    return bad
 
 
 cdef inline void find_rows(double** rows, const Tick* tick, const double* first, Py_ssize_t stride) noexcept nogil:

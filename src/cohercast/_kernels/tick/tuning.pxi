@@ -68,7 +68,7 @@ cdef void refresh_mixture(const Plan* plan, Workspace* work, const Tick* tick, M
     cdef real* shares = tick.state + plan.at.shares
     cdef vec* values = <vec*>work.mixture
     # Half the number of independent rows, as in a Gaussian likelihood.
-    cdef real overlap = most(tick.pending / each(<double>plan.option.update_every), 1)
+    cdef real share, overlap = most(tick.pending / each(<double>plan.option.update_every), 1)
     cdef real sharpness = 0.5 * tick.state[plan.at.counters + TUNING_ROWS] / overlap
     cdef vec best, lowest, total, value
     for j in range(width):
@@ -90,4 +90,5 @@ cdef void refresh_mixture(const Plan* plan, Workspace* work, const Tick* tick, M
         for c in range(count):
             mixture[c * width + j] = only(members, values[c] * total, mixture[c * width + j])
     for c in range(count):
-        shares[c] = only(members, sum_of(<real*>(mixture + c * width), plan.size.m) / each(<double>plan.size.m), shares[c])
+        share = sum_of(<real*>(mixture + c * width), plan.size.m) / each(<double>plan.size.m)
+        shares[c] = only(members, share, shares[c])

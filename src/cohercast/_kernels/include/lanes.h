@@ -194,7 +194,7 @@ HELPER void transpose(vec *v) {
 }
 
 HELPER void prefetch(const void *p) {
-    __builtin_prefetch(p, 0, 2);
+    __builtin_prefetch(p);
     __asm__ volatile(""); /* or GCC deletes a loop that only prefetches */
 }
 

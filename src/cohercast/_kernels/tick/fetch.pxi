@@ -1,9 +1,9 @@
-# A fleet outgrows the cache, so each tick asks for the memory of the next. The processor drops requests
-# when more than about twenty are on their way, so the tick asks for a little wherever it passes.
+# A fleet's arrays outgrow the cache, so each tick asks for the next one's rows. The processor drops requests
+# when more than about twenty are on their way, so the tick asks for a few wherever it passes.
 
 cdef enum:
     LINE = 64
-    LINES_AT_ONCE = 16
+    LINES_AT_ONCE = 8
 
 
 cdef inline void want(Workspace* work, const void* start, Py_ssize_t doubles) noexcept nogil:
@@ -20,11 +20,10 @@ cdef inline void want_next(
     const Plan* plan, Workspace* work, const Call* call, Py_ssize_t group, Py_ssize_t t,
     Py_ssize_t next_slot, Py_ssize_t first_slot,
 ) noexcept nogil:
-    """What follows tick t: the group's next tick, or else the next group's first, with its state."""
+    """What follows tick t: the group's next tick, or else the next group's first."""
     cdef Py_ssize_t delay = plan.option.delay
-    cdef bint same_group = t + 1 < call.last_tick
     work.next_wanted = work.last_wanted = work.wanted
-    if same_group:
+    if t + 1 < call.last_tick:
         t += 1
     else:
         group, t, next_slot = group + 1, call.first_tick, first_slot
@@ -37,8 +36,6 @@ cdef inline void want_next(
     want_rows(work, &call.mean, t, group)
     want_rows(work, &call.variance, t, group)
     want_rows(work, &call.tail, t, group)
-    if not same_group:
-        want(work, <real*>call.states + group * plan.size.state, GROUP * plan.at.missed)
 
 
 cdef inline void fetch_some(Workspace* work) noexcept nogil:

@@ -104,7 +104,8 @@ cdef struct Span:
 
 cdef struct Workspace:  # one thread's scratch
     Tick[PAD] ticks
-    Span[6] wanted  # memory that the next tick will need
+    Span wanted_state  # memory that the next tick will need
+    Span[6] wanted
     Span* next_wanted
     Span* last_wanted
     real* systems  # of all the ticks, end to end

@@ -1,14 +1,19 @@
-# A fleet's arrays outgrow the cache, so each tick asks for the next one's rows. The processor drops requests
+# A fleet's arrays outgrow the cache, so each tick asks for the next one's memory. The processor drops requests
 # when more than about twenty are on their way, so the tick asks for a few wherever it passes.
 
 cdef enum:
     LINE = 64
-    LINES_AT_ONCE = 8
+    ROW_LINES = 8
+    STATE_LINES = 10
+
+
+cdef inline Span span_of(const void* start, Py_ssize_t doubles) noexcept nogil:
+    return Span(<const char*>start, <const char*>start + doubles * sizeof(double))
 
 
 cdef inline void want(Workspace* work, const void* start, Py_ssize_t doubles) noexcept nogil:
     if start != NULL and doubles > 0:
-        work.last_wanted[0] = Span(<const char*>start, <const char*>start + doubles * sizeof(double))
+        work.last_wanted[0] = span_of(start, doubles)
         work.last_wanted += 1
 
 
@@ -20,7 +25,7 @@ cdef inline void want_next(
     const Plan* plan, Workspace* work, const Call* call, Py_ssize_t group, Py_ssize_t t,
     Py_ssize_t next_slot, Py_ssize_t first_slot,
 ) noexcept nogil:
-    """What follows tick t: the group's next tick, or else the next group's first."""
+    """What follows tick t: the group's next tick, or else the next group's first, with its state."""
     cdef Py_ssize_t delay = plan.option.delay
     work.next_wanted = work.last_wanted = work.wanted
     if t + 1 < call.last_tick:
@@ -29,6 +34,8 @@ cdef inline void want_next(
         group, t, next_slot = group + 1, call.first_tick, first_slot
     if group * GROUP >= call.members:
         return
+    if t == call.first_tick:
+        work.wanted_state = span_of(<real*>call.states + group * plan.size.state, GROUP * plan.at.missed)
     want_rows(work, &call.base, t, group)
     want_rows(work, &call.observed, t, group)
     if t - call.first_tick < delay:  # later ticks come back to the same slots
@@ -38,11 +45,17 @@ cdef inline void want_next(
     want_rows(work, &call.tail, t, group)
 
 
-cdef inline void fetch_some(Workspace* work) noexcept nogil:
-    cdef Span* span = work.next_wanted
+cdef inline bint fetch_lines(Span* span, Py_ssize_t lines) noexcept nogil:
+    """Say whether that used the span up."""
     cdef Py_ssize_t j
-    if GROUP > 1 and span != work.last_wanted:
-        for j in range(LINES_AT_ONCE):
-            prefetch(span.start + j * LINE)
-        span.start += LINES_AT_ONCE * LINE
-        work.next_wanted += span.start >= span.end
+    for j in range(lines):
+        prefetch(span.start + j * LINE)
+    span.start += lines * LINE
+    return span.start >= span.end
+
+
+cdef inline void fetch_some(Workspace* work) noexcept nogil:
+    if GROUP > 1 and work.next_wanted != work.last_wanted:
+        work.next_wanted += fetch_lines(work.next_wanted, ROW_LINES)
+    if GROUP > 1 and work.wanted_state.start < work.wanted_state.end:
+        fetch_lines(&work.wanted_state, STATE_LINES)

@@ -143,6 +143,7 @@ SPELLINGS = {
     "american": lambda f: f.map("{:,.2f}".format).to_csv(date_format="%m/%d/%y %I:%M %p"),
     "titled": lambda f: "\ufeffLoad report,,\r\n,,\r\n" + f.to_csv(lineterminator="\r\n", na_rep="#N/A") + ",,\r\n",
     "bare title": lambda f: "Load report\n\n" + f.to_csv(sep="\t"),
+    "appended to on Windows": lambda f: f[:50].to_csv() + f[50:].to_csv(header=False, lineterminator="\r\n"),
     "shuffled": lambda f: f.sample(frac=1, random_state=0).iloc[:, ::-1].to_csv(date_format="%d %b %Y %H:%M:%S"),
     "zoned": lambda f: f.tz_localize("UTC").tz_convert("Europe/Paris").to_csv(),
 }
@@ -177,6 +178,8 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_clean_result(spelling, run, 
         (wide().to_csv(), "--json in.csv", "would be overwritten"),
         (wide().to_csv(), "--colour", "No such option"),
         ("", "", "no rows"),
+        (wide(30_000).to_csv().replace("\n2043-01-01 00", '\n"2043-01-01 00'), "", "row 27762 opens a quote"),
+        (wide().to_csv(), "--encoding klingon", "--encoding.*klingon"),
         ("tid,størrelse\n1,2\n".encode("latin-1"), "", "--encoding"),
     ],
     ids=lambda value: "" if len(value) > 60 else None,
@@ -184,6 +187,16 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_clean_result(spelling, run, 
 def test_a_mistake_is_one_line_that_names_it(text, options, message, run, tmp_path):
     (tmp_path / "in.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     assert re.search(message, run(f"score in.csv --horizon 24 {options}", 2))
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("in.csv", "cp1252"), ("in.csv", "UTF-16"), ("in.csv.gz", "shift_jis")])
+def test_any_named_encoding_gives_the_clean_result(name, encoding, run):
+    frame = wide().rename(columns={"north": "北" if encoding == "shift_jis" else "Nord €"})
+    frame.to_parquet("clean.parquet")
+    frame.to_csv(name, encoding=encoding)
+    run(f"score {name} --horizon 24 --encoding {encoding} --instances read.parquet")
+    run("score clean.parquet --horizon 24 --instances expected.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet("read.parquet"), pd.read_parquet("expected.parquet"))
 
 
 def test_result_folders_are_scored_and_compared(run, rng, tmp_path):

@@ -1,6 +1,7 @@
 """Cython kernels, and the choice between their builds for each instruction set."""
 
 import os
+from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -16,6 +17,11 @@ if isa not in AVAILABLE:
 def variant(kernel: str) -> ModuleType:
     """The build of a kernel for the chosen instruction set."""
     return _load(kernel, isa)
+
+
+def narrowing(kernel: str) -> Iterator[ModuleType]:
+    """That build, and then those with fewer and fewer lanes."""
+    return (_load(kernel, name) for name in AVAILABLE[AVAILABLE.index(isa) :: -1])
 
 
 @cache

@@ -31,13 +31,21 @@ def _file_options(command: Callable[..., Any]) -> Callable[..., Any]:
             "--decimal", type=click.Choice([".", ","]), help="The decimal mark in CSV, where that is ambiguous."
         ),
         click.option(
-            "--encoding", type=click.Choice(["utf-8", "latin-1", "utf-16"]), default="utf-8", help="Of CSV files."
+            "--encoding", type=_encoding, metavar="NAME", default="utf-8", help="Of CSV files, such as cp1252."
         ),
         click.option("--report", type=_OUTPUT, help="Write a self-contained HTML report."),
     ]
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding") from None
+    return name
 
 
 def _number_or_name(_context: object, _option: object, value: str | None) -> str | float | None:

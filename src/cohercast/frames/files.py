@@ -1,12 +1,15 @@
 """CSV and Parquet files, in and out."""
 
 import glob
+import io
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -23,9 +26,10 @@ EDGE_COLUMNS = ("parent", "child")
 _PARQUET = (".parquet", ".pq")
 _ROWS_FOR_HEADER = 64
 _AS_TEXT = """(
-    ?, encoding = ?, quote = '"', escape = '"', comment = '', hive_partitioning = false,
+    ?, quote = '"', escape = '"', comment = '', hive_partitioning = false,
     header = false, all_varchar = true, null_padding = true, parallel = false
 )"""
+_END = "END"  # a last line of our own: after an unclosed quote, DuckDB can drop the rest of a file without a word
 _ESCAPED = r"^'([=+\-@])"
 _FORMULA = r"^[=+\-@\t\r]"
 
@@ -76,10 +80,12 @@ def _read_parquet(path: Path, dialect: Dialect, timed: bool) -> Frame:
 
 def _read_csv(path: Path, dialect: Dialect, timed: bool) -> Frame:
     """Every cell comes as text, so that keys such as 01 and NA stay as they are."""
-    arguments = [glob.escape(str(path.resolve())), dialect.encoding]
-    with _connection() as connection:
+    with _connection() as connection, TemporaryDirectory() as folder:
+        arguments = [glob.escape(str(_plain_copy(path, dialect.encoding, Path(folder))))]
         cells = connection.sql(f"from read_csv{_AS_TEXT}", params=arguments).to_arrow_table()
-        columns, lines = _under_header(path, cells, dialect, timed)
+        if not len(cells) or cells[0][-1].as_py() != _END:
+            raise ValueError(f"{path}, row {len(cells) + 1} opens a quote that is never closed")
+        columns, lines = _under_header(path, cells[:-1], dialect, timed)
 
         def place(column: str, row: int) -> str:
             return f"{path}, column {column!r}, row {lines[row]}"
@@ -102,6 +108,15 @@ def _read_csv(path: Path, dialect: Dialect, timed: bool) -> Frame:
     if timing and TIME not in columns:
         columns = {timing[0]: columns[timing[0]], **columns}
     return Frame(pa.table(columns), str(path), lines)
+
+
+def _plain_copy(path: Path, encoding: str, folder: Path) -> Path:
+    """In UTF-8 with one kind of line ending, which is all that DuckDB reads."""
+    copy = folder / "table.csv"
+    with io.TextIOWrapper(pa.input_stream(path), encoding) as source, copy.open("w", encoding="utf-8") as target:
+        shutil.copyfileobj(source, target)
+        target.write(f"\n{_END}\n")
+    return copy
 
 
 def write(table: pa.Table, path: Path) -> None:
@@ -199,10 +214,10 @@ def _naming(path: Path) -> Iterator[None]:
     """A reader's complaint as one line that names the file."""
     try:
         yield
-    except (optional("duckdb", "cli").Error, pa.ArrowException, UnicodeError) as error:
-        text = " ".join(str(error).split())
-        if "unicode" in text.lower():
-            text = "it is not UTF-8 text; give --encoding, such as latin-1 or utf-16"
+    except (optional("duckdb", "cli").Error, pa.ArrowException, UnicodeError, OSError) as error:
+        text = " ".join(str(error).split()).partition(" Possible fixes")[0]
+        if isinstance(error, UnicodeError):
+            text = "its text is in another encoding; give --encoding, such as cp1252 or utf-16"
         elif "sniffing" in text:
-            text = "its separators, quotes or line endings are not the same throughout; or it needs --encoding"
+            text = "its separators or quotes are not the same throughout; or it needs --encoding"
         raise ValueError(f"{path} cannot be used: {text[:300]}") from None

@@ -16,7 +16,7 @@ from cohercast.predictability.results import SOLE_MODEL
 from cohercast.predictability.transform import transform_for
 
 LARGEST_VALUE = 1e140  # as in the kernel
-_LONGEST_IN_LANES = 2**16  # values of all segments; beyond it, a group's scratch is far out of cache
+_LARGEST_GROUP = 2**18  # values of all segments in all lanes; beyond it, the scratch is far out of cache
 
 
 class Overflow(ValueError):
@@ -78,8 +78,9 @@ def require_shape(forecasts: Mapping[str, Any], shape: tuple[int, ...], meaning:
 
 
 def driver_for(kind: str, grid: Grid, instances: int, horizon: int, models: int) -> Driver:
-    kernel = _kernels.variant("spectra")
-    if 3 * instances <= kernel.lanes or grid.segment * grid.segments > _LONGEST_IN_LANES:
+    fitting = (k for k in _kernels.narrowing("spectra") if k.lanes * grid.segment * grid.segments <= _LARGEST_GROUP)
+    kernel = next(fitting, None)
+    if kernel is None or instances <= max(1, kernel.lanes // 3):
         kernel = import_module("cohercast._kernels.spectra_single")
     return Driver(KINDS[kind], grid, transform_for(grid.segment, kernel.lanes), kernel.address, horizon, models)
 

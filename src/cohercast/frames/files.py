@@ -30,6 +30,7 @@ _AS_TEXT = """(
     header = false, all_varchar = true, null_padding = true, parallel = false
 )"""
 _END = "END"  # a last line of our own: after an unclosed quote, DuckDB can drop the rest of a file without a word
+_DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}"
 _ESCAPED = r"^'([=+\-@])"
 _FORMULA = r"^[=+\-@\t\r]"
 
@@ -180,6 +181,8 @@ def _under_header(path: Path, cells: pa.Table, dialect: Dialect, timed: bool) ->
     columns = []
     for i, column in enumerate(cells.columns):
         name = re.sub(_ESCAPED, r"\1", (column[int(header)].as_py() or "").strip())
+        if re.match(_DATE, name) and spellings.looks_dated(column):
+            raise ValueError(f"{path}, row {header + 1} holds data, but no row above it names every column")
         if name or (filled[i, rows].any() and not names):
             names.append(name)
             columns.append(column[header + 1 :] if len(rows) == len(column) - header - 1 else column.take(rows))

@@ -11,7 +11,7 @@ import click
 
 import cohercast as cc
 from cohercast.cli import shared
-from cohercast.frames import batch, files, hierarchies
+from cohercast.frames import batch, files, hierarchies, writing
 from cohercast.frames.columns import interval_levels
 from cohercast.frames.replay import Replay
 from cohercast.frames.resuming import StateFile
@@ -100,10 +100,10 @@ def _replay(replay: Replay, trace: bool) -> dict[str, tuple[list[int], list[Any]
 
 def _write(table: Any, output: Path | None) -> None:
     if output is not None:
-        files.write(table, output)
+        writing.write(table, output)
         return
     with tempfile.TemporaryDirectory() as folder:
-        files.write(table, path := Path(folder, "output.csv"))
+        writing.write(table, path := Path(folder, "output.csv"))
         with path.open("rb") as file:
             shutil.copyfileobj(file, sys.stdout.buffer)
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""CSV and Parquet files, in and out."""
+"""Reads CSV and Parquet files."""
 
 import glob
 import io
@@ -17,13 +17,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cohercast._files import replacing
 from cohercast._tables import optional
 from cohercast.frames import spellings
 from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame
 
 EDGE_COLUMNS = ("parent", "child")
-_PARQUET = (".parquet", ".pq")
+PARQUET = (".parquet", ".pq")
 _ROWS_FOR_HEADER = 64
 _AS_TEXT = """(
     ?, quote = '"', escape = '"', comment = '', hive_partitioning = false,
@@ -32,7 +31,6 @@ _AS_TEXT = """(
 _END = "END"  # a last line of our own: after an unclosed quote, DuckDB can drop the rest of a file without a word
 _DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}"
 _ESCAPED = r"^'([=+\-@])"
-_FORMULA = r"^[=+\-@\t\r]"
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def read(path: Path, dialect: Dialect, timed: bool = True) -> Frame:
         raise ValueError(f"there is no file {path}")
     with _naming(path):
         return (
-            _read_parquet(path, dialect, timed) if path.suffix.lower() in _PARQUET else _read_csv(path, dialect, timed)
+            _read_parquet(path, dialect, timed) if path.suffix.lower() in PARQUET else _read_csv(path, dialect, timed)
         )
 
 
@@ -120,48 +118,10 @@ def _plain_copy(path: Path, encoding: str, folder: Path) -> Path:
     return copy
 
 
-def write(table: pa.Table, path: Path) -> None:
-    """Atomically, as Parquet or CSV by the ending. In CSV, text that a spreadsheet would run gets an apostrophe."""
-    with replacing(path) as scratch:
-        if path.suffix.lower() in _PARQUET:
-            pq.write_table(
-                table, scratch, use_dictionary=[f.name for f in table.schema if not pa.types.is_floating(f.type)]
-            )
-            return
-        names = ["'" + name if re.match(_FORMULA, name) else name for name in table.column_names]
-        with _connection() as connection, _naming(path):
-            # DuckDB folds the case of column names, so the header goes in as a prefix.
-            rows = pa.table(
-                [_for_spreadsheets(column) for column in table.columns], names=[f"c{i}" for i in range(len(names))]
-            )
-            header = ",".join(
-                '"' + name.replace('"', '""') + '"' if re.search('[",\r\n]', name) else name for name in names
-            )
-            connection.register("rows", rows)
-            connection.execute(
-                "copy rows to $1 (format csv, header false, prefix $2, suffix $3, use_tmp_file false)",
-                [str(scratch), header + "\n", "\n"],
-            )
-
-
 def _as_key(cells: Any) -> Any:
-    """Without padding, or the apostrophe that `write` adds."""
+    """Without padding, or the apostrophe that `writing.write` adds."""
     cells = pc.utf8_trim_whitespace(cells)
     return pc.replace_substring_regex(cells, _ESCAPED, r"\1") if pc.any(pc.starts_with(cells, "'")).as_py() else cells
-
-
-def _for_spreadsheets(column: Any) -> Any:
-    if pa.types.is_floating(column.type):
-        return pc.if_else(pc.is_nan(column), None, column)
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
-        text = column.cast(pa.large_string())
-        return (
-            pc.replace_substring_regex(text, _FORMULA, r"'\0")
-            if pc.any(pc.match_substring_regex(text.unique(), _FORMULA)).as_py()
-            else text
-        )
-    return column
 
 
 def _under_header(path: Path, cells: pa.Table, dialect: Dialect, timed: bool) -> tuple[dict[str, Any], Any]:

@@ -59,3 +59,14 @@ cdef inline void fetch_some(Workspace* work) noexcept nogil:
         work.next_wanted += fetch_lines(work.next_wanted, ROW_LINES)
     if GROUP > 1 and work.wanted_state.start < work.wanted_state.end:
         fetch_lines(&work.wanted_state, STATE_LINES)
+
+
+cdef inline void fetch_later_rows(const Call* call, Py_ssize_t member, Py_ssize_t t) noexcept nogil:
+    """For a member that has no group: its rows lie too far apart for the processor to foresee them."""
+    cdef (const Stream*)[4] streams = [&call.base, &call.mean, &call.variance, &call.tail]
+    cdef Span span
+    cdef Py_ssize_t i
+    for i in range(4 if t < call.last_tick else 0):
+        if streams[i].data != NULL:
+            span = span_of(locate(streams[i], t, member, 0), 0)
+            fetch_lines(&span, min(streams[i].per_member // 8 + 2, <Py_ssize_t>ROW_LINES))

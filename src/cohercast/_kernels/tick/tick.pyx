@@ -55,6 +55,8 @@ cdef inline void advance_any(const Plan* plan, Workspace* work, const Call* call
             phase = 0 if phase + 1 == every else phase + 1
             if GROUP > 1:
                 want_next(plan, work, call, group, t, slot, first_slot)
+            elif call.members > 1:
+                fetch_later_rows(call, group, t + PAD)
             admit(plan, work, call, tick, t)
             waiting += 1
             # Imputed inputs come from the solution, and a later tick will read them.

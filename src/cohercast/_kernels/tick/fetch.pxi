@@ -1,10 +1,11 @@
-# A fleet's arrays outgrow the cache, so each tick asks for the next one's memory. The processor drops requests
+# A fleet outgrows the cache, so each tick asks for the next one's memory. The processor drops requests
 # when more than about twenty are on their way, so the tick asks for a few wherever it passes.
 
 cdef enum:
     LINE = 64
     ROW_LINES = 8
     STATE_LINES = 10
+    LARGEST_CACHED = 1 << 17  # forecasts in a call whose arrays can be taken to be in cache
 
 
 cdef inline Span span_of(const void* start, Py_ssize_t doubles) noexcept nogil:
@@ -62,7 +63,7 @@ cdef inline void fetch_some(Workspace* work) noexcept nogil:
 
 
 cdef inline void fetch_later_rows(const Call* call, Py_ssize_t member, Py_ssize_t t) noexcept nogil:
-    """For a member that has no group: its rows lie too far apart for the processor to foresee them."""
+    """A lone model has several ticks under way, and asks for a later one's rows all at once."""
     cdef (const Stream*)[4] streams = [&call.base, &call.mean, &call.variance, &call.tail]
     cdef Span span
     cdef Py_ssize_t i

@@ -41,6 +41,7 @@ cdef inline void advance_any(const Plan* plan, Workspace* work, const Call* call
     # Issuing alone belongs to the tick that was last observed.
     cdef long long now = call.clock + call.first_tick - (call.mode == ISSUE or call.mode == PREDICT)
     cdef Py_ssize_t first_slot = remainder(now, delay), first_phase = remainder(now - delay, every)
+    cdef bint streaming = (call.last_tick - call.first_tick) * call.base.per_tick > LARGEST_CACHED
     cdef unsigned float_mode = flush_subnormals()
     cdef Tick* tick
     for group in range(call.first_group, call.last_group):
@@ -55,7 +56,7 @@ cdef inline void advance_any(const Plan* plan, Workspace* work, const Call* call
             phase = 0 if phase + 1 == every else phase + 1
             if GROUP > 1:
                 want_next(plan, work, call, group, t, slot, first_slot)
-            elif call.members > 1:
+            elif streaming:
                 fetch_later_rows(call, group, t + PAD)
             admit(plan, work, call, tick, t)
             waiting += 1

@@ -90,6 +90,34 @@ def test_batch_uses_only_the_fitted_values_known_at_each_cutoff(kind, rng):
             assert_allclose(as_array(result, "m/mint_shrink-lo-90", 2)[i], expected.interval(0.9)[0], rtol=1e-12)
 
 
+@pytest.mark.parametrize("method", ["mint_shrink", "ols", "bottom_up"])
+def test_batch_intervals_widen_as_the_base_models_do(method, rng):
+    cv, series = cross_validation(TREE, 150, 16, 16)
+    walks = TREE.aggregate(rng.normal(size=(len(series) // 8, 5)).cumsum(axis=0)).T
+    series = series.assign(y=walks.ravel(), m=np.c_[np.full(8, np.nan), walks[:, :-1]].ravel())
+    cv["y"], cv["m"] = walks[:, 16:].ravel(), np.repeat(walks[:, 15:-1:16], 16)
+    steps = np.tile(np.arange(1, 17), 8 * 150)
+    deviation = np.sqrt(steps * np.repeat(TREE.aggregate(np.ones(5)), 150 * 16))
+    for level, z in (("50", 0.6745), ("97.5", 2.2414)):
+        cv[f"m-lo-{level}"], cv[f"m-hi-{level}"] = cv["m"] - z * deviation, cv["m"] + z * deviation
+
+    result = cc.frames.reconcile(cv, TREE, method=method, fitted=series, level=[80])
+    covered = result["y"].between(result[f"m/{method}-lo-80"], result[f"m/{method}-hi-80"])
+    assert_allclose(covered.groupby(steps).mean(), 0.8, atol=0.05)
+    if method != "mint_shrink":  # which shrinks the correlations that make naive forecasts add up
+        assert_allclose(result[f"m/{method}-hi-80"] - result["m"], 1.28155 * deviation, rtol=1e-4)
+
+
+def test_a_base_interval_that_says_nothing_leaves_the_residuals_width(rng):
+    cv, series = cross_validation(TREE, 1, 20)
+    fitted = series.assign(m=series["y"] + rng.normal(size=len(series)))
+    plain = cc.frames.reconcile(cv, TREE, fitted=fitted, level=[80])["m/mint_shrink-hi-80"]
+    stated = cv.assign(**{"m-lo-90": 0.0, "m-hi-90": np.resize([np.nan, 0, -1, 50], len(cv)), "m-lo-99": 0.0})
+    result = cc.frames.reconcile(stated, TREE, fitted=fitted, level=[80])["m/mint_shrink-hi-80"]
+    assert_array_equal(result == plain, stated["m-hi-90"] != 50)
+    assert (result >= plain).all()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_scoring_cuts_each_history_from_the_series(kind):
     cv, series = cross_validation(TREE, 5, 24, 10)

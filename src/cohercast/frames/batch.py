@@ -1,6 +1,7 @@
 """Batch reconciliation of a long frame."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,14 @@ class Aligned:
         array.reshape(-1)[self.cells] = self.frame.numbers(column)
         return array
 
+    def stated_variance(self, model: str) -> Floats:
+        """What a model's own intervals imply if they are Gaussian; NaN where it has none, or none of any width."""
+        if (interval := self.frame.widest_interval(model)) is None:
+            return np.broadcast_to(np.nan, self.shape)
+        level, lower, upper = interval
+        deviation = (self.values(upper) - self.values(lower)) / (2 * NormalDist().inv_cdf(0.5 + level / 200))
+        return np.where(deviation > 0, deviation**2, np.nan)
+
     def label(self, row: Row, column: str) -> Any:
         return self.frame.coded(column).label(int((self.cells // self.shape[1] == row).argmax()))
 
@@ -73,6 +82,8 @@ def reconcile(
     fitted : data frame of ``unique_id``, ``ds``, ``y`` and each model's fitted values, optional
         Gives the residuals and the history. Only rows from before the forecasts, or up to their cutoff, are used.
     level : list of percentages, optional
+        Intervals widen with the horizon as the model's own do, if `frame` has any, such as ``model-lo-80`` and
+        ``model-hi-80``. Otherwise every horizon gets the residuals' width.
     middle_level : str, optional
         The level that middle_out keeps. `options` go to `cohercast.fit`.
     """
@@ -130,12 +141,13 @@ class Reconciled:
                 raise ValueError(f"the model {model!r} has no fitted values, which {needs}")
             inputs["residuals"] = self._history - past.values(model)
         mean, variance = np.empty(base.shape), np.full(base.shape, np.nan)
+        stated = ahead.stated_variance(model) if with_variance else None
         for part, known in _without_leakage(ahead, past):
             seen: Any = {name: values[known] for name, values in inputs.items()}
             forecast = fit(hierarchy, self._method, **seen, **self._options).apply(base[part])
             mean[part] = forecast.mean
-            if with_variance:
-                variance[part] = forecast.variance
+            if stated is not None:
+                variance[part] = forecast._variance_given(stated[part])
         context = (hierarchy, bool(self._options.get("nonnegative")), ())
         return StudentForecast((mean, variance, np.zeros(base.shape), None), context)  # no tail: Gaussian
 

@@ -146,6 +146,13 @@ class Frame:
             raise ValueError(f"{self.source} has no column of forecasts; its columns are {shorten(self.names)}")
         return models
 
+    def widest_interval(self, model: str) -> tuple[float, str, str] | None:
+        """The level and the two columns of a model's own widest interval, if it has any."""
+        lower = re.compile(rf"{re.escape(str(model))}-lo-([1-9]\d?(\.\d+)?)")
+        found = filter(None, (lower.fullmatch(str(name)) for name in self.names))
+        intervals = ((float(match[1]), match[0], f"{model}-hi-{match[1]}") for match in found)
+        return max((interval for interval in intervals if interval[2] in self.names), default=None)
+
     def refuse_repeats(self, cells: Integers, size: int, keys: Sequence[str]) -> None:
         """No two rows may fill one cell of an aligned array."""
         filled = np.zeros(size, bool)

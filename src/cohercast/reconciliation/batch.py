@@ -188,6 +188,13 @@ class BatchForecast(Forecast):
         errors = self.reconciler._leaf_errors(residuals.rows)[drawn.reshape(n, *self.mean.shape[:-1])]
         return self._coherent(self._leaves_of(self.mean) + errors)
 
+    def _variance_given(self, base_variance: Floats) -> Floats:
+        """Each node's variance, grown as its base forecast's is over that of its residuals. NaN leaves it as it is."""
+        residuals = self.reconciler._residuals
+        assert residuals is not None
+        known = ~np.isnan(base_variance) & (residuals.variances > 0)
+        return self.variance * np.divide(base_variance, residuals.variances, out=np.ones(known.shape), where=known)
+
     def _quantile(self, q: float) -> Floats:
         self.reconciler._error_model()
         return np.asarray(self.mean + NormalDist().inv_cdf(q) * np.sqrt(self.reconciler._variances))

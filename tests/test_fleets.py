@@ -153,11 +153,12 @@ def test_work_with_two_workers_continues_after_a_fork():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_forked_while_a_helper_waits_does_not_count_on_it():
+def test_a_child_forked_while_a_helper_waits_or_ends_does_not_hang():
     base, observed, _ = stream(TREE, 1)
     windowed = cc.OnlineReconciler(TREE, window=3)  # its caller leaves all of the work to a helper
-    for _ in range(5):
+    for pause in np.linspace(0, 4e-4, 40):
         windowed.step(base[0], observed[0])
+        time.sleep(pause)
         if not (child := os.fork()):
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(60)

@@ -1,7 +1,7 @@
 """Shares one call's pieces between threads.
 
 Starting a thread takes as long as a short call, so a helper waits a moment for the next call before it ends.
-No call depends on finding one, and a forked child forgets them, so that nothing can hang after a fork.
+No call depends on finding one, and a fork first sees them out, so that nothing can hang after it.
 """
 
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
@@ -15,7 +15,10 @@ cdef extern from "pythread.h" nogil:  # Cython's own declarations ask for the GI
     void PyThread_release_lock(PyThread_type_lock lock)
 
 cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
+    ctypedef struct pthread_t:
+        pass
+    int pthread_atfork(void (*prepare)() noexcept nogil, void* parent, void (*child)() noexcept nogil)
+    int pthread_join(pthread_t thread, void** result)
     int sched_yield()
 
 cdef extern from * nogil:
@@ -25,11 +28,9 @@ cdef extern from * nogil:
     #define exchange_if(word, expected, wanted) __sync_bool_compare_and_swap(word, expected, wanted)
 
     /* Linux often queues a new thread behind its busy parent. Keeping it off that processor starts it at once. */
-    static int start_thread(void *(*work)(void *), void *argument, int parent_works) {
-        pthread_t thread;
+    static int start_thread(pthread_t *thread, void *(*work)(void *), void *argument, int parent_works) {
         pthread_attr_t attributes;
         pthread_attr_init(&attributes);
-        pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     #if defined(__GLIBC__)
         cpu_set_t allowed;
         int own = sched_getcpu();
@@ -38,7 +39,7 @@ cdef extern from * nogil:
             pthread_attr_setaffinity_np(&attributes, sizeof allowed, &allowed);
         }
     #endif
-        int failed = pthread_create(&thread, &attributes, work, argument);
+        int failed = pthread_create(thread, &attributes, work, argument);
         pthread_attr_destroy(&attributes);
         return !failed;
     }
@@ -46,7 +47,7 @@ cdef extern from * nogil:
     Py_ssize_t add_to(Py_ssize_t* counter, Py_ssize_t amount)
     size_t look_at(size_t* word)
     bint exchange_if(size_t* word, size_t expected, size_t wanted)
-    bint start_thread(void* (*work)(void*) noexcept nogil, void* argument, bint parent_works)
+    bint start_thread(pthread_t* thread, void* (*work)(void*) noexcept nogil, void* argument, bint parent_works)
 
 cdef double PATIENCE_SECONDS = 2.5e-4
 
@@ -54,12 +55,13 @@ cdef enum:
     MOST_THREADS = 256
 
 cdef enum:  # what a desk holds when it is not the address of a share on offer
-    VACANT, IDLE, TAKEN
+    VACANT, IDLE, TAKEN, LEAVING, DISMISSED
 
 
 cdef struct Desk:
     size_t state
-    char[56] rest_of_cache_line
+    pthread_t helper
+    char[48] rest_of_cache_line
 
 
 cdef struct Share:  # a run of pieces, which its worker's cache holds from the last call
@@ -80,13 +82,29 @@ cdef struct Crew:
 cdef Desk[MOST_THREADS] desks
 
 
+cdef inline void dismiss(Desk* desk, size_t state) noexcept nogil:
+    """If the desk's helper is in this state, wait until it is gone."""
+    if look_at(&desk.state) == state and exchange_if(&desk.state, state, DISMISSED):
+        pthread_join(desk.helper, NULL)
+        exchange_if(&desk.state, DISMISSED, VACANT)
+
+
+cdef void dismiss_helpers() noexcept nogil:
+    """A thread takes locks as it starts and ends, such as the allocator's, which a forked child could find held."""
+    cdef Py_ssize_t i
+    for i in range(MOST_THREADS):
+        dismiss(&desks[i], IDLE)
+        dismiss(&desks[i], LEAVING)
+
+
 cdef void forget_helpers() noexcept nogil:
+    """Those that were working for the parent's other threads."""
     cdef Py_ssize_t i
     for i in range(MOST_THREADS):
         desks[i].state = VACANT
 
 
-pthread_atfork(NULL, NULL, forget_helpers)
+pthread_atfork(dismiss_helpers, NULL, forget_helpers)
 
 
 cdef double now() noexcept nogil:
@@ -114,6 +132,8 @@ cdef void* help_out(void* argument) noexcept nogil:
     cdef Crew* crew
     while True:
         offer = look_at(&desk.state)
+        if offer == DISMISSED:
+            return NULL
         if offer != IDLE and exchange_if(&desk.state, offer, TAKEN):
             crew = (<Share*>offer).crew
             take_pieces(crew, <Share*>offer - crew.shares)
@@ -121,7 +141,7 @@ cdef void* help_out(void* argument) noexcept nogil:
             if add_to(&crew.unfinished, -1) == 1:
                 PyThread_release_lock(crew.finished)
             deadline = now() + PATIENCE_SECONDS
-        elif now() > deadline and exchange_if(&desk.state, IDLE, VACANT):
+        elif now() > deadline and exchange_if(&desk.state, IDLE, LEAVING):
             return NULL
         else:
             sched_yield()
@@ -134,8 +154,9 @@ cdef Desk* offer_share(Share* share, bint caller_works) noexcept nogil:
         if look_at(&desks[i].state) == IDLE and exchange_if(&desks[i].state, IDLE, <size_t>share):
             return &desks[i]
     for i in range(MOST_THREADS):
+        dismiss(&desks[i], LEAVING)
         if exchange_if(&desks[i].state, VACANT, <size_t>share):
-            if start_thread(help_out, &desks[i], caller_works):
+            if start_thread(&desks[i].helper, help_out, &desks[i], caller_works):
                 return &desks[i]
             exchange_if(&desks[i].state, <size_t>share, VACANT)
             break

@@ -79,35 +79,61 @@ cdef inline void eliminate_in_blocks(vec* matrix, const int* starts, Py_ssize_t 
             z[t] = fused(-row[t], value, z[t])
 
 
+cdef inline vec in_lanes(const double* values, Py_ssize_t j, bint alone) noexcept nogil:
+    return splat(values[j]) if alone else (<const vec*>values)[j]
+
+
 cdef inline void eliminate_in_registers(
-    const vec* matrix, const vec* right, Py_ssize_t p, vec* solution
+    const double* system, Py_ssize_t packed, Py_ssize_t p, double* solution, bint alone
 ) noexcept nogil:
-    """The compiler unrolls these constant loops whole, so that no pivot waits on memory."""
+    """`p` is a constant, and the compiler unrolls these loops whole. A system that is `alone` is not in lanes."""
     cdef vec[FEW_INPUTS][FEW_INPUTS] lower
     cdef vec[FEW_INPUTS] z, inverse, scaled
-    cdef vec pivot
-    cdef Py_ssize_t i, j, t
-    for i in range(FEW_INPUTS):
-        z[i], inverse[i] = splat(0), splat(0)
-        if i < p:
-            pivot, z[i] = matrix[i], right[i]
-            for j in range(i):
-                scaled[j] = matrix[j]
-                for t in range(j):
-                    scaled[j] = fused(-scaled[t], lower[j][t], scaled[j])
-                lower[i][j] = scaled[j] * inverse[j]
-                pivot = fused(-scaled[j], lower[i][j], pivot)
-                z[i] = fused(-z[j], lower[i][j], z[i])
-            inverse[i] = invert_pivot(pivot, SMALLEST_PIVOT * larger(matrix[i], right[i] * right[i]))
-            matrix += (i // PAD + 1) * PAD
-    for i in range(FEW_INPUTS):
-        if i < p:
-            z[i] *= inverse[i]
-    for i in range(FEW_INPUTS - 1, -1, -1):
-        if i < p:
-            solution[i] = z[i]
-            for t in range(i):
-                z[t] = fused(-lower[i][t], z[i], z[t])
+    cdef vec pivot, threshold
+    cdef Py_ssize_t i, j, t, row = 0
+    for i in range(p):
+        pivot, z[i] = in_lanes(system, row + i, alone), in_lanes(system, packed + i, alone)
+        threshold = SMALLEST_PIVOT * larger(pivot, z[i] * z[i])
+        for j in range(i):
+            scaled[j] = in_lanes(system, row + j, alone)
+            for t in range(j):
+                scaled[j] = fused(-scaled[t], lower[j][t], scaled[j])
+            lower[i][j] = scaled[j] * inverse[j]
+            pivot = fused(-scaled[j], lower[i][j], pivot)
+            z[i] = fused(-z[j], lower[i][j], z[i])
+        inverse[i] = invert_pivot(pivot, threshold)
+        row += (i // PAD + 1) * PAD
+    for i in range(p):
+        z[i] *= inverse[i]
+    for i in range(p - 1, -1, -1):
+        if alone:
+            solution[i] = lane(z[i], 0)
+        else:
+            (<vec*>solution)[i] = z[i]
+        for t in range(i):
+            z[t] = fused(-lower[i][t], z[i], z[t])
+
+
+cdef inline void eliminate_few(
+    const double* system, Py_ssize_t packed, Py_ssize_t p, double* solution, bint alone
+) noexcept nogil:
+    """One copy for each size: with p unknown, the compiler keeps the pivots in memory."""
+    if p == 1:
+        eliminate_in_registers(system, packed, 1, solution, alone)
+    elif p == 2:
+        eliminate_in_registers(system, packed, 2, solution, alone)
+    elif p == 3:
+        eliminate_in_registers(system, packed, 3, solution, alone)
+    elif p == 4:
+        eliminate_in_registers(system, packed, 4, solution, alone)
+    elif p == 5:
+        eliminate_in_registers(system, packed, 5, solution, alone)
+    elif p == 6:
+        eliminate_in_registers(system, packed, 6, solution, alone)
+    elif p == 7:
+        eliminate_in_registers(system, packed, 7, solution, alone)
+    else:
+        eliminate_in_registers(system, packed, FEW_INPUTS, solution, alone)
 
 
 cdef void solve_lanes(
@@ -117,12 +143,12 @@ cdef void solve_lanes(
     cdef Py_ssize_t i, j, p = plan.size.p, padded = plan.size.p_padded, packed = plan.size.packed
     cdef vec* matrix = <vec*>work.factor + 3 * padded
     cdef vec[LANES] square
-    if GROUP > 1 and p <= FEW_INPUTS:  # already in lanes, and not overwritten
-        eliminate_in_registers(<const vec*>systems, <const vec*>systems + packed, p, <vec*>solutions)
+    if p <= FEW_INPUTS and (GROUP > 1 or count == 1):  # nothing to transpose, and nothing is overwritten
+        eliminate_few(<const double*>systems, packed, p, <double*>solutions, GROUP == 1)
         return
     load_lanes(matrix, systems, packed + padded, count)
     if p <= FEW_INPUTS:
-        eliminate_in_registers(matrix, matrix + packed, p, matrix + packed)
+        eliminate_few(<const double*>matrix, packed, p, <double*>(matrix + packed), False)
     else:
         eliminate_in_blocks(matrix, plan.row_starts, p, <vec*>work.factor)
     for j in range(padded // WIDTH):

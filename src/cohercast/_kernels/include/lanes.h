@@ -193,10 +193,8 @@ HELPER void transpose(vec *v) {
 #endif
 }
 
-HELPER void prefetch(const void *p) {
-    __builtin_prefetch(p);
-    __asm__ volatile(""); /* or GCC deletes a loop that only prefetches */
-}
+/* Into cache level 1 or 2. Without the asm, GCC deletes a loop that only prefetches. */
+#define prefetch(p, level) do { __builtin_prefetch(p, 0, 4 - (level)); __asm__ volatile(""); } while (0)
 
 /* Idle state decays into subnormal numbers, which x86 handles slowly: treat them as zero. */
 #if defined(__x86_64__)

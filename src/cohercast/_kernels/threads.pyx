@@ -67,8 +67,8 @@ cdef struct Desk:
 cdef struct Share:  # a run of pieces, which its worker's cache holds from the last call
     Crew* crew
     Desk* desk
-    Py_ssize_t next_piece, end
-    char[32] rest_of_cache_line
+    Py_ssize_t first, end, left
+    char[24] rest_of_cache_line
 
 
 cdef struct Crew:
@@ -114,15 +114,19 @@ cdef double now() noexcept nogil:
 
 
 cdef void take_pieces(Crew* crew, Py_ssize_t worker) noexcept nogil:
-    """A worker does its own share, and then helps with the others."""
-    cdef Py_ssize_t turn, piece
-    cdef Share* share
-    for turn in range(crew.workers):
+    """A worker does its own share, and then helps with the others from the far end.
+
+    A faster worker thus takes the same pieces at every call, and finds them in its cache.
+    """
+    cdef Share* share = &crew.shares[worker]
+    cdef Py_ssize_t turn, piece = share.first
+    while add_to(&share.left, -1) > 0:
+        crew.task(crew.context, worker, piece)
+        piece += 1
+    for turn in range(1, crew.workers):
         share = &crew.shares[(worker + turn) % crew.workers]
-        piece = add_to(&share.next_piece, 1)
-        while piece < share.end:
-            crew.task(crew.context, worker, piece)
-            piece = add_to(&share.next_piece, 1)
+        while add_to(&share.left, -1) > 0:
+            crew.task(crew.context, worker, add_to(&share.end, -1) - 1)
 
 
 cdef void* help_out(void* argument) noexcept nogil:
@@ -179,7 +183,8 @@ cdef void share_out(Task task, void* context, Py_ssize_t pieces, Py_ssize_t work
         crew.finished = PyThread_allocate_lock()
     for i in range(count):
         shares[i].crew, shares[i].desk = &crew, NULL
-        shares[i].next_piece, shares[i].end = pieces * i // count, pieces * (i + 1) // count
+        shares[i].first, shares[i].end = pieces * i // count, pieces * (i + 1) // count
+        shares[i].left = shares[i].end - shares[i].first
     if crew.finished == NULL:
         take_pieces(&crew, 0)
         return

@@ -23,7 +23,7 @@ cdef extern from "lanes.h" nogil:
     void store_first(double* target, vec v, Py_ssize_t count)
     vec gather_doubles(const char** rows, Py_ssize_t offset)
     vec gather_floats(const char** rows, Py_ssize_t offset)
-    void prefetch(const void* address, int cache_level)
+    void prefetch(const void* address)
 
     unsigned flush_subnormals()
     void restore_subnormals(unsigned mode)

@@ -193,8 +193,11 @@ HELPER void transpose(vec *v) {
 #endif
 }
 
-/* Into cache level 1 or 2. Without the asm, GCC deletes a loop that only prefetches. */
-#define prefetch(p, level) do { __builtin_prefetch(p, 0, 4 - (level)); __asm__ volatile(""); } while (0)
+/* Into the second-level cache: the work under way already fills the first. */
+HELPER void prefetch(const void *p) {
+    __builtin_prefetch(p, 0, 2);
+    __asm__ volatile(""); /* or GCC deletes a loop that only prefetches */
+}
 
 /* Idle state decays into subnormal numbers, which x86 handles slowly: treat them as zero. */
 #if defined(__x86_64__)

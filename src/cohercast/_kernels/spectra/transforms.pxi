@@ -53,8 +53,8 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
     for t in range(segment):
         first = ((a_values[t] - a_level) * a_scale - a_shift) * window[t]
         second = ((b_values[t] - b_level) * b_scale - b_shift) * window[t]
-        prefetch(a_ahead + t * a_pace, 1)
-        prefetch(b_ahead + t * b_pace, 1)
+        prefetch(a_ahead + t * a_pace)
+        prefetch(b_ahead + t * b_pace)
         place = buffer + 2 * slots[t]
         place[0], place[1] = even_lanes(first, second), odd_lanes(first, second)
     place = buffer if job.transform.in_place else <vec*>scratch.transformed
@@ -89,8 +89,8 @@ cdef void transform_directly(const Job* job, Scratch* scratch, const Segment* a)
         early, late = (a.values[t] - level - excess) * job.window[t], splat(0)
         if 0 < t < segment - t:
             late = (a.values[segment - t] - level - excess) * job.window[segment - t]
-        prefetch(a.ahead + 2 * t * a.pace, 1)
-        prefetch(a.ahead + (2 * t + 1) * a.pace, 1)
+        prefetch(a.ahead + 2 * t * a.pace)
+        prefetch(a.ahead + (2 * t + 1) * a.pace)
         folded[2 * t], folded[2 * t + 1] = early + late, early - late
     for k in range(0, bins, 4):
         for i in range(8):

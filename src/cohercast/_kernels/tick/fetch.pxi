@@ -1,6 +1,5 @@
 # A fleet outgrows the cache, so each tick asks for the next one's memory. The processor drops requests
 # when more than about twenty are on their way, so the tick asks for a few wherever it passes.
-# They go to the second level: the tick under way already fills the first.
 
 cdef enum:
     LINE = 64
@@ -51,7 +50,7 @@ cdef inline bint fetch_lines(Span* span, Py_ssize_t lines) noexcept nogil:
     """Say whether that used the span up."""
     cdef Py_ssize_t j
     for j in range(lines):
-        prefetch(span.start + j * LINE, 2)
+        prefetch(span.start + j * LINE)
     span.start += lines * LINE
     return span.start >= span.end
 

@@ -1,12 +1,17 @@
-"""Two workers against one. Turns are long, because a virtual machine is slow to give an idle core its own hardware."""
+"""Two workers against one, beside two processes that share nothing: those show what the machine has to give.
+
+Turns are long, because a virtual machine is slow to give an idle core its own hardware.
+"""
 
 import os
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import lru_cache, partial
 
+import numpy as np
 import pytest
 
 import cohercast as cc
-from benches.timing import fastest
+from benches.timing import seconds
 from benches.workloads import ALL_CORES, fleet, noise
 
 TARGET = 1.7
@@ -28,15 +33,30 @@ def all_cores():
     os.sched_setaffinity(0, before)
 
 
+@lru_cache(maxsize=2)
+def prepared(name, workers):
+    call = WORK[name](workers)
+    call()
+    return call
+
+
+def calls_per_second(name, workers, least):
+    return 1 / seconds(prepared(name, workers), least)
+
+
 @pytest.mark.usefixtures("all_cores")
 @pytest.mark.parametrize("name", WORK)
 def test_two_workers(name, timed, report):
-    calls = [WORK[name](workers) for workers in (1, 2)]
-    turns = [[fastest(call, 30 if timed else 1) for call in calls] for _ in range(4 if timed else 1)]
-    one, two = map(min, zip(*turns, strict=True))
+    rate = partial(calls_per_second, name, least=0.4 * timed)
+    with ProcessPoolExecutor(2) as pool:
+        one, two, apart = np.transpose(
+            [(rate(1), rate(2), sum(pool.map(rate, [1, 1]))) for _ in range(15 if timed else 1)]
+        )
     if timed:
+        speedup = np.median(two / one)
         report(
             "Two workers",
             Work=name,
-            Speedup=f"**{one / two:.2f}x** (target {TARGET}{', missed' * (one / two < TARGET)})",
+            Speedup=f"**{speedup:.2f}x** (target {TARGET}{', missed' * int(speedup < TARGET)})",
+            Two_processes=f"{np.median(apart / one):.2f}x",
         )

@@ -3,6 +3,7 @@
 Turns are long, because a virtual machine is slow to give an idle core its own hardware.
 """
 
+import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
@@ -48,7 +49,7 @@ def calls_per_second(name, workers, least):
 @pytest.mark.parametrize("name", WORK)
 def test_two_workers(name, timed, report):
     rate = partial(calls_per_second, name, least=0.4 * timed)
-    with ProcessPoolExecutor(2) as pool:
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:  # JAX does not survive a fork
         one, two, apart = np.transpose(
             [(rate(1), rate(2), sum(pool.map(rate, [1, 1]))) for _ in range(15 if timed else 1)]
         )

@@ -194,10 +194,10 @@ def test_a_mistake_is_one_line_that_names_it(text, options, message, run, tmp_pa
 @pytest.mark.parametrize(("name", "encoding"), [("in.csv", "cp1252"), ("in.csv", "UTF-16"), ("in.csv.gz", "shift_jis")])
 def test_any_named_encoding_gives_the_clean_result(name, encoding, run):
     frame = wide().rename(columns={"north": "北" if encoding == "shift_jis" else "Nord €"})
-    frame.to_parquet("clean.parquet")
+    frame.to_csv("clean.csv", encoding="utf-8")
     frame.to_csv(name, encoding=encoding)
     run(f"score {name} --horizon 24 --encoding {encoding} --instances read.parquet")
-    run("score clean.parquet --horizon 24 --instances expected.parquet")
+    run("score clean.csv --horizon 24 --instances expected.parquet")
     pd.testing.assert_frame_equal(pd.read_parquet("read.parquet"), pd.read_parquet("expected.parquet"))
 
 

@@ -233,3 +233,11 @@ def test_labelled_values_are_read_by_label():
         cc.reconcile(backward[0], TREE, residuals=backward[1]).mean, cc.reconcile(base, TREE, residuals=e).mean
     )
     assert_array_equal(cc.OnlineReconciler(TREE).step(backward[0].iloc[0], None).mean[3:], base[0, 3:])
+
+
+def test_variances_from_far_more_rows_than_nodes(rng):
+    residuals = TREE.aggregate(rng.normal(size=(100_000, 5))) + rng.normal(size=(100_000, 8))
+    covariance, _ = twins.shrunk_covariance(residuals)
+    projection = twins.gls_projection(TREE, covariance)
+    variance = cc.reconcile(np.ones(8), TREE, residuals=residuals).variance
+    assert_allclose(variance, np.diag(projection @ covariance @ projection.T), rtol=1e-9)

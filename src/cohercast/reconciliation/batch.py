@@ -200,11 +200,9 @@ class BatchForecast(Forecast):
         return np.asarray(self.mean + NormalDist().inv_cdf(q) * np.sqrt(self.reconciler._variances))
 
     def _sample_leaves(self, count: int, rng: np.random.Generator) -> Floats:
-        diagonal, factor, weight = self.reconciler._error_model()
+        diagonal, factor, weight = self.reconciler._error_model().compact()
         mean = self._leaves_of(self.mean)
         draws = np.empty((count * mean.size // mean.shape[-1], mean.shape[-1]))
-        if len(factor) > factor.shape[1]:  # the same products from fewer rows
-            factor = np.asarray(np.linalg.qr(factor, mode="r"))
         step = max(64, _BLOCK_VALUES // len(diagonal))
         for first in range(0, len(draws), step):
             size = min(step, len(draws) - first)

@@ -94,6 +94,8 @@ class Projection:
 
         With P0 the projection for D alone, it is that of P0 D + P0 F' (I + U' B^-1 U)^-1 F P0'.
         """
+        if (compact := self._covariance.compact()) is not self._covariance:  # I is as large as F has rows
+            return Projection(self._hierarchy, compact, self._pinned).variances()
         diagonal, factor, weight = self._covariance
         result = diagonal * (1 - diagonal * self._system.inverse_forms(self._constraints))
         if len(factor):

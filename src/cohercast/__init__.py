@@ -14,11 +14,11 @@ from cohercast.predictability.bands import Bands
 from cohercast.predictability.extensions import RandomFourierFeatures, score_multivariate, score_nonlinear
 from cohercast.predictability.results import CrossSpectra, ModelScores, Scores
 from cohercast.predictability.scoring import scan, score, welch
-from cohercast.reconciliation.batch import BatchForecast, BatchReconciler, fit, reconcile
+from cohercast.reconciliation.batch.reconciler import BatchForecast, BatchReconciler, fit, reconcile
 from cohercast.reconciliation.forecast import Forecast
-from cohercast.reconciliation.online import OnlineReconciler
-from cohercast.reconciliation.settings import Prior
-from cohercast.reconciliation.weights import Tuning, Weights
+from cohercast.reconciliation.online.reconciler import OnlineReconciler
+from cohercast.reconciliation.online.settings import Prior
+from cohercast.reconciliation.online.weights import Tuning, Weights
 
 if TYPE_CHECKING:
     from cohercast import frames as frames

@@ -8,7 +8,7 @@ from cohercast._checks import Floats
 from cohercast._tables import optional
 from cohercast.evaluation.accuracy import evaluate
 from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.online import OnlineReconciler
+from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
 _WEEK = 7  # periods
 

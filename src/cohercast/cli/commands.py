@@ -9,8 +9,8 @@ import click
 import cohercast as cc
 from cohercast._files import replacing
 from cohercast.predictability.bands import BandsLike
-from cohercast.reconciliation.batch import METHODS
-from cohercast.reconciliation.proportions import RULES
+from cohercast.reconciliation.batch.proportions import RULES
+from cohercast.reconciliation.batch.reconciler import METHODS
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)

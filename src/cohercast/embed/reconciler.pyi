@@ -1,3 +1,3 @@
-from cohercast.reconciliation.online import OnlineReconciler
+from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
 def address(reconciler: OnlineReconciler) -> int: ...

@@ -4,7 +4,7 @@ from cohercast._kernels.engine cimport Core, Engine, is_refused, open_call, run_
 from cohercast._kernels.threads cimport claim, release
 from cohercast._kernels.tick_types cimport ISSUE, OBSERVE, PREDICT, STEP, Call, Mode
 
-from cohercast.reconciliation.online import OnlineReconciler
+from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
 
 def address(reconciler):

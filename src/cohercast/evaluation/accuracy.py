@@ -104,7 +104,7 @@ def rrmse_by_horizon(
     else:
         count = before.shape[-2] if before.ndim > 2 else 1
         ahead = np.array(range(1, count + 1) if horizons is None else horizons)[:, None]
-    level, ahead = np.broadcast_arrays(hierarchy._level_index, ahead)
+    level, ahead = np.broadcast_arrays(hierarchy.level_index, ahead)
     pairs, group = np.unique(np.stack([level.ravel(), ahead.ravel()]), axis=1, return_inverse=True)
     sums: list[Any] = [
         np.bincount(group.ravel(), np.nansum(values.reshape(-1, group.size), axis=0)) for values in squares
@@ -162,7 +162,7 @@ def _by_level(hierarchy: Hierarchy, values: Floats) -> Floats:
     """The mean of what is not NaN."""
     rows = values.reshape(-1, values.shape[-1])
     sums, counts = (
-        np.bincount(hierarchy._level_index, v) for v in (np.nansum(rows, axis=0), (~np.isnan(rows)).sum(axis=0))
+        np.bincount(hierarchy.level_index, v) for v in (np.nansum(rows, axis=0), (~np.isnan(rows)).sum(axis=0))
     )
     return np.asarray(ratio(sums, counts))
 

@@ -71,10 +71,10 @@ def aggregate_time(frame: Any, blocks: Hierarchy, columns: Sequence[str] = (TARG
     node, cycle = np.nonzero(timeline.length > ends.T)
     series = np.repeat(np.arange(len(ids.distinct)), len(node))
     node, cycle = np.tile(node, len(ids.distinct)), np.tile(cycle, len(ids.distinct))
-    order = np.lexsort((cycle, blocks._level_index[node], series))
+    order = np.lexsort((cycle, blocks.level_index[node], series))
     series, cycle, node = series[order], cycle[order], node[order]
     table = {ID: ids.distinct.take(series), TIME: timeline.labels(ends[cycle, node])}
-    table |= {"level": pa.array(blocks._labels).take(node), "node": pa.array(blocks.nodes).take(node)}
+    table |= {"level": pa.array(blocks.level_labels).take(node), "node": pa.array(blocks.nodes).take(node)}
     for name, array in zip(
         columns, panels(rows, columns, timeline.positions(times), ids.codes.astype(np.intp), [ID, TIME]), strict=True
     ):

@@ -21,9 +21,9 @@ from cohercast.frames.columns import (
     require_one_kind,
 )
 from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.batch import NEED_RESIDUALS, fit
-from cohercast.reconciliation.forecast import Forecast, StudentForecast
-from cohercast.reconciliation.proportions import RULES
+from cohercast.reconciliation.batch.proportions import RULES
+from cohercast.reconciliation.batch.reconciler import NEED_RESIDUALS, fit
+from cohercast.reconciliation.forecast import Forecast, gaussian
 
 
 class Aligned:
@@ -148,8 +148,7 @@ class Reconciled:
             mean[part] = forecast.mean
             if stated is not None:
                 variance[part] = forecast._variance_given(stated[part])
-        context = (hierarchy, bool(self._options.get("nonnegative")), ())
-        return StudentForecast((mean, variance, np.zeros(base.shape), None), context)  # no tail: Gaussian
+        return gaussian(hierarchy, mean, variance, bool(self._options.get("nonnegative")))
 
 
 def _without_leakage(ahead: Aligned, past: Aligned | None) -> Iterator[tuple[slice, slice | Integers]]:

@@ -22,7 +22,7 @@ from cohercast.frames.hierarchies import same_sums
 from cohercast.frames.schedule import Progress, Schedule
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.forecast import StudentForecast
-from cohercast.reconciliation.online import OnlineReconciler
+from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
 _NOTE = "frames"
 _CHUNK_VALUES = 2**18
@@ -60,14 +60,14 @@ class Replay:
         if resumed is not None and self._progress is not None:
             self._require_same(resumed, self._progress, hierarchy, settings)
             hierarchy, self.models = resumed.hierarchy, self._progress.models
-        self.hierarchy, self._leaves = hierarchy, hierarchy._leaf_positions
+        self.hierarchy, self._leaves = hierarchy, hierarchy.leaf_positions
         self.schedule = schedule = Schedule(frame, horizon, self._progress, 0 if resumed is None else resumed.ticks)
 
         ahead = schedule.ahead
         present = np.flatnonzero(np.bincount(ahead)).tolist()
         self.reconciler = r = resumed or OnlineReconciler(hierarchy, present, batch=len(self.models), **settings)
         if not set(present) <= set(r.settings.horizons):
-            r._adopt(r._state.with_horizons(tuple(sorted({*present, *r.settings.horizons}))), r.notes)
+            self.reconciler = r = r.with_horizons(present)
         self.horizons = np.array(r.settings.horizons)
         place_of = np.zeros(self.horizons.max() + 1, np.intp)
         place_of[self.horizons] = np.arange(len(self.horizons))

@@ -10,7 +10,7 @@ import numpy as np
 
 from cohercast._files import replacing
 from cohercast.frames.replay import Replay, progress_of
-from cohercast.reconciliation.online import OnlineReconciler
+from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
 
 class StateFile:

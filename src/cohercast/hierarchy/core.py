@@ -27,6 +27,10 @@ class Hierarchy:
         Names of the leaves.
     levels : dict
         Each level's name, and the names of its nodes.
+    level_labels, level_index : sequence of length nodes
+        Each node's level, by name and by its position in `levels`.
+    positions, leaf_positions : array of int
+        Where the aggregates and then the leaves, or the leaves alone, stand among the nodes.
     summing_matrix : scipy.sparse.csr_array of shape (nodes, leaves)
     aggregation_matrix : scipy.sparse.csr_array of shape (aggregates, leaves)
     period : int
@@ -137,12 +141,12 @@ class Hierarchy:
 
     @cached_property
     def leaves(self) -> tuple[Name, ...]:
-        return tuple(self.nodes[j] for j in self._leaf_positions.tolist())
+        return tuple(self.nodes[j] for j in self.leaf_positions.tolist())
 
     @cached_property
     def levels(self) -> dict[Name, tuple[Name, ...]]:
         members: dict[Name, list[Name]] = {}
-        for node, label in zip(self.nodes, self._labels, strict=True):
+        for node, label in zip(self.nodes, self.level_labels, strict=True):
             members.setdefault(label, []).append(node)
         return {label: tuple(nodes) for label, nodes in members.items()}
 
@@ -181,26 +185,26 @@ class Hierarchy:
         return f"Hierarchy({k} aggregates, {m} leaves{f', period {self.period}' if self.period > 1 else ''})"
 
     @cached_property
-    def _labels(self) -> Sequence[Name]:
+    def level_labels(self) -> Sequence[Name]:
         if self._given_labels is not None:
             return self._given_labels
         heights = structure.containment_heights(self.aggregation_matrix)
         return structure.labels_from_heights(heights, self.aggregation_matrix.shape[1])
 
     @cached_property
-    def _level_index(self) -> Integers:
+    def level_index(self) -> Integers:
         """Each node's level, as its position in `levels`."""
         position = {label: i for i, label in enumerate(self.levels)}
-        return np.array([position[label] for label in self._labels])
+        return np.array([position[label] for label in self.level_labels])
 
     @cached_property
-    def _positions(self) -> Integers:
+    def positions(self) -> Integers:
         """Where the aggregates, then the leaves, stand among the nodes."""
         return np.arange(len(self.nodes)) if self._order is None else self._order
 
     @cached_property
-    def _leaf_positions(self) -> Integers:
-        return self._positions[self.aggregation_matrix.shape[0] :]
+    def leaf_positions(self) -> Integers:
+        return self.positions[self.aggregation_matrix.shape[0] :]
 
     @cached_property
     def _fastest_matrix(self) -> Any:
@@ -219,7 +223,7 @@ class Hierarchy:
 
     @property
     def _structure(self) -> Structure:
-        return Structure(self.aggregation_matrix, self.nodes, self._labels, self.period, self._order)
+        return Structure(self.aggregation_matrix, self.nodes, self.level_labels, self.period, self._order)
 
 
 def by_label(name: str, values: Any, names: Sequence[Name]) -> Floats:
@@ -239,7 +243,7 @@ def require_nonnegative_weights(hierarchy: Hierarchy) -> None:
     matrix = hierarchy.aggregation_matrix
     for row in matrix.tocoo().row[matrix.data < 0]:
         raise ValueError(
-            f"nonnegative bounds the leaves, but {hierarchy.nodes[hierarchy._positions[row]]!r} subtracts some "
+            f"nonnegative bounds the leaves, but {hierarchy.nodes[hierarchy.positions[row]]!r} subtracts some "
             "of them; "
             "with from_constraints, put the columns of totals before those of their parts"
         )

@@ -49,14 +49,14 @@ def estimate(method: str, hierarchy: Hierarchy, residuals: Residuals | None) -> 
         return diagonal_only(np.ones(len(hierarchy.nodes))), None
     if method == "wls_struct":  # the variances if the leaves' errors were alike and independent
         a, variances = hierarchy._fastest_matrix, np.ones(len(hierarchy.nodes))
-        variances[hierarchy._positions[: a.shape[0]]] = (a * a).sum(axis=1)
+        variances[hierarchy.positions[: a.shape[0]]] = (a * a).sum(axis=1)
         return diagonal_only(variances), None
     if residuals is None:
         raise ValueError(f"{method} needs residuals, (rows, nodes); without them use ols, wls_struct or bottom_up")
     if method == "wls_var":
         return diagonal_only(residuals.variances), None
     if method == "wls_level":
-        level = hierarchy._level_index
+        level = hierarchy.level_index
         counts = np.ones(len(level)) if residuals.counts is None else residuals.counts
         return diagonal_only(
             (np.bincount(level, counts * residuals.variances) / np.bincount(level, counts))[level]

@@ -1,6 +1,7 @@
 """Reconciled forecasts and their predictive distributions."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -57,6 +58,10 @@ class Forecast(ABC):
     @abstractmethod
     def _sample_leaves(self, count: int, rng: np.random.Generator) -> Floats: ...
 
+    def __getitem__(self, rows: Any) -> "Forecast":
+        """Some of the forecasts, by any NumPy index of the axes before the nodes."""
+        return gaussian(self.hierarchy, self.mean[rows], self.variance[rows], self._nonnegative)
+
     def quantile(self, q: ArrayLike) -> Floats:
         """Each node's quantile, shaped like `mean`; a list of q adds a first axis. Quantiles do not add up."""
         levels = as_floats("q", q)
@@ -85,7 +90,7 @@ class Forecast(ABC):
         index = np.indices(self.mean.shape).reshape(self.mean.ndim, -1)
         columns: dict[str, Any] = dict(zip(self._axes(), index[:-1], strict=True))
         columns["node"] = np.array([str(node) for node in self.hierarchy.nodes], object)[index[-1]]
-        columns["level"] = np.array([str(label) for label in self.hierarchy._labels], object)[index[-1]]
+        columns["level"] = np.array([str(label) for label in self.hierarchy.level_labels], object)[index[-1]]
         columns |= {"mean": self.mean, "variance": self.variance}
         for level in levels:
             columns[f"lo-{100 * level:g}"], columns[f"hi-{100 * level:g}"] = self.interval(level)
@@ -101,7 +106,7 @@ class Forecast(ABC):
         return self.hierarchy.aggregate(np.maximum(leaves, 0) if self._nonnegative else leaves)
 
     def _leaves_of(self, values: Floats) -> Floats:
-        return values[..., self.hierarchy._leaf_positions]
+        return values[..., self.hierarchy.leaf_positions]
 
     def _node_covariance(self, leaf_covariance: Floats) -> Floats:
         """S V S'"""
@@ -110,6 +115,18 @@ class Forecast(ABC):
 
 def refuse_samples(n: int, mean: Floats) -> None:
     refuse_dense(f"{whole_number('n', n, least=0):,} samples", n * mean.size, "draw fewer at a time", _SAMPLE_LIMIT)
+
+
+def gaussian(hierarchy: Hierarchy, mean: Floats, variance: Floats, nonnegative: bool = False) -> Forecast:
+    """Forecasts with these means and variances, each (..., nodes)."""
+    return StudentForecast((mean, variance, np.zeros(mean.shape), None), (hierarchy, nonnegative, ()))
+
+
+def concatenate(parts: Sequence[Forecast]) -> Forecast:
+    """One reconciler's results of `run`, end to end."""
+    first: Any = parts[0]
+    arrays = [np.concatenate([getattr(part, name) for part in parts]) for name in ("mean", "_variance", "_tail")]
+    return StudentForecast((*arrays, None), (first.hierarchy, first._nonnegative, first._lead_axes))
 
 
 class StudentForecast(Forecast):
@@ -121,6 +138,10 @@ class StudentForecast(Forecast):
         self.mean, self._variance, self._tail, self.skipped = arrays
         self.hierarchy, self._nonnegative, self._lead_axes = context
         self._products: Floats | None = None  # of the leaves' standardised residuals
+
+    def __getitem__(self, rows: Any) -> Forecast:
+        arrays = (self.mean[rows], self._variance[rows], self._tail[rows], None)
+        return StudentForecast(arrays, (self.hierarchy, self._nonnegative, self._lead_axes))
 
     @property
     def variance(self) -> Floats:

@@ -65,7 +65,7 @@ class Projection:
     def nonnegative(self, base: Floats, start: Floats) -> Floats:
         """The optimum with no negative leaf, by block principal pivoting from the unconstrained one."""
         is_leaf = np.zeros(len(base), bool)
-        is_leaf[self._hierarchy._leaf_positions] = True
+        is_leaf[self._hierarchy.leaf_positions] = True
         is_leaf[self._pinned] = False
         variances = self._covariance.diagonal + self._covariance.weight * np.einsum(
             "tj,tj->j", self._covariance.factor, self._covariance.factor

@@ -6,8 +6,8 @@ import numpy as np
 
 from cohercast._checks import Floats, as_floats, first_index
 from cohercast.hierarchy.core import by_label
+from cohercast.reconciliation.online.state import State
 from cohercast.reconciliation.residuals import LARGEST_VALUE
-from cohercast.reconciliation.state import State
 
 
 def regressor_count(regressors: Any, many: bool) -> int:

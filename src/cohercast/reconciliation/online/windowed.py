@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 
 from cohercast._checks import Floats
 from cohercast.reconciliation.covariance import shrinkage_intensity
-from cohercast.reconciliation.model import Model
+from cohercast.reconciliation.online.model import Model
+from cohercast.reconciliation.online.settings import Prior
 from cohercast.reconciliation.residuals import checked_residuals
-from cohercast.reconciliation.settings import Prior
 from cohercast.reconciliation.systems import factorise, weighted_gram
 
 
@@ -23,7 +23,7 @@ def unit_precision(model: Model, state: Floats, regressor_power: Floats) -> "Flo
     if isinstance(prior, Prior):
         return prior.precision if np.ndim(prior.precision) else scipy.sparse.eye_array(model.p) * prior.precision
     mse = np.empty(model.k + model.m)
-    mse[model.hierarchy._positions] = model.state.read(state, "base_mse")
+    mse[model.hierarchy.positions] = model.state.read(state, "base_mse")
     precision = weighted_gram(model.hierarchy._constraints, mse)
     if model.p == model.k:
         return precision

@@ -12,9 +12,9 @@ from cohercast._checks import Floats, Integers, one_of, refuse_dense, whole_numb
 from cohercast.hierarchy.core import Hierarchy, by_label, require_hierarchy, require_nonnegative_weights
 from cohercast.hierarchy.structure import Name, as_name
 from cohercast.reconciliation import covariance
+from cohercast.reconciliation.batch.proportions import RULES, Split
 from cohercast.reconciliation.forecast import Forecast, Seed, refuse_samples
 from cohercast.reconciliation.projection import Projection, independent
-from cohercast.reconciliation.proportions import RULES, Split
 from cohercast.reconciliation.residuals import checked_residuals, refuse_values
 
 SINGLE_LEVEL = ("bottom_up", "top_down", "middle_out")
@@ -47,7 +47,7 @@ class BatchReconciler:
         self.hierarchy, self.nonnegative = require_hierarchy(hierarchy), bool(nonnegative)
         self.method = one_of("method", method, METHODS) if isinstance(method, str) else "covariance"
         self.intensity: float | None = None
-        self._leaves = hierarchy._leaf_positions
+        self._leaves = hierarchy.leaf_positions
         self._fixed = _positions(fixed, hierarchy)
         self._residuals = None if residuals is None else checked_residuals(residuals, hierarchy, bool(center))
         # The errors' covariance, for intervals: the method's own W only where that claims to be it.

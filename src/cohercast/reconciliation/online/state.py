@@ -8,10 +8,10 @@ import numpy as np
 from cohercast._checks import Floats, refuse_dense
 from cohercast._kernels.engine import Engine
 from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.layout import Record
-from cohercast.reconciliation.model import Model
-from cohercast.reconciliation.settings import Settings
-from cohercast.reconciliation.windowed import WindowSolver, window_shapes
+from cohercast.reconciliation.online.layout import Record
+from cohercast.reconciliation.online.model import Model
+from cohercast.reconciliation.online.settings import Settings
+from cohercast.reconciliation.online.windowed import WindowSolver, window_shapes
 
 _TOTAL_LIMIT = 16 * 2**30  # bytes over all members and horizons
 

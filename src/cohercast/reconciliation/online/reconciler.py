@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ from cohercast._checks import real_number, whole_number
 from cohercast._files import replacing
 from cohercast._kernels.engine import MODES
 from cohercast.hierarchy.core import Hierarchy, require_hierarchy
-from cohercast.reconciliation import inputs, saved
 from cohercast.reconciliation.forecast import Forecast, StudentForecast
-from cohercast.reconciliation.settings import Prior, checked_settings
-from cohercast.reconciliation.state import State
-from cohercast.reconciliation.weights import Snapshot, Tuning, Weights
+from cohercast.reconciliation.online import inputs, saved
+from cohercast.reconciliation.online.settings import Prior, checked_settings
+from cohercast.reconciliation.online.state import State
+from cohercast.reconciliation.online.weights import Snapshot, Tuning, Weights
 
 _STEP, _OBSERVE, _ISSUE, _PREDICT = (MODES[name] for name in ("step", "observe", "issue", "predict"))
 
@@ -198,6 +199,14 @@ class OnlineReconciler:
         """
         with self._engine:
             return self._snapshot(horizon, member).elastic_net(real_number("l1", l1), real_number("l2", l2))
+
+    def with_horizons(self, horizons: Sequence[int]) -> "OnlineReconciler":
+        """A copy that also has these horizons, which start from nothing. It lists them all in rising order."""
+        merged = tuple(sorted({*self.settings.horizons, *(whole_number("a horizon", ahead) for ahead in horizons)}))
+        grown = OnlineReconciler.__new__(OnlineReconciler)
+        with self._engine:
+            grown._adopt(self._state.with_horizons(merged), deepcopy(self.notes))
+        return grown
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole state, pending forecasts included. A crash leaves the old file or the new."""

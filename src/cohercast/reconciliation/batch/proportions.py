@@ -25,7 +25,7 @@ class Split:
         if not self._sizes.all() or (summing.data != np.repeat(summing.data[firsts], self._sizes)).any():
             raise ValueError("top_down and middle_out need every aggregate to be a plain sum or mean of its leaves")
         self._to_sum: Floats = 1 / summing.data[firsts]
-        self._leaves = hierarchy._leaf_positions
+        self._leaves = hierarchy.leaf_positions
         self._anchors = self._find_anchors(level)
         owners = summing[self._anchors].tocsc()
         self._anchor_of = self._anchors[owners.indices]  # of each leaf
@@ -73,7 +73,7 @@ class Split:
             return np.array([self._sizes.argmax()])
         if level not in hierarchy.levels:
             raise ValueError(f"middle_out needs level=, one of {list(hierarchy.levels)}; got {level!r}")
-        anchors = np.flatnonzero(hierarchy._level_index == list(hierarchy.levels).index(level))
+        anchors = np.flatnonzero(hierarchy.level_index == list(hierarchy.levels).index(level))
         covered = np.bincount(hierarchy.summing_matrix[anchors].indices, minlength=leaves)
         for leaf in np.flatnonzero(covered != 1):
             raise ValueError(
@@ -89,7 +89,7 @@ class Split:
         inside &= self._sizes < self._sizes[owner[firsts]]
         inside[self._anchors] = inside[self._leaves] = True
         # Of two nodes with the same leaves, the one in the smaller level is the parent.
-        level_sizes = np.bincount(hierarchy._level_index)[hierarchy._level_index]
+        level_sizes = np.bincount(hierarchy.level_index)[hierarchy.level_index]
         is_leaf = np.isin(np.arange(len(inside)), self._leaves)
         ranked = np.lexsort((level_sizes, is_leaf, -self._sizes))
         ranked = ranked[inside[ranked]]

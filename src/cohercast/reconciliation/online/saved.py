@@ -14,8 +14,8 @@ from scipy.sparse import csr_array
 from cohercast._checks import whole_number
 from cohercast.hierarchy import Hierarchy
 from cohercast.hierarchy.structure import Structure, labels_from
-from cohercast.reconciliation.settings import Prior, checked_settings
-from cohercast.reconciliation.state import State
+from cohercast.reconciliation.online.settings import Prior, checked_settings
+from cohercast.reconciliation.online.state import State
 
 VERSION = 1
 _MAGIC = b"cohercast state\n"
@@ -30,14 +30,14 @@ def encode(state: State, notes: dict[str, Any]) -> list[Any]:
         arrays: dict[str, Any] = state.export()
         position = state.engine.position
     matrix = hierarchy.aggregation_matrix
-    arrays |= {"starts": matrix.indptr, "columns": matrix.indices, "values": matrix.data, "order": hierarchy._positions}
+    arrays |= {"starts": matrix.indptr, "columns": matrix.indices, "values": matrix.data, "order": hierarchy.positions}
     settings = {field.name: getattr(state.settings, field.name) for field in fields(state.settings)}
     if isinstance(prior, Prior):
         settings["prior"] = "given"
         arrays |= {"prior/precision": prior.precision, "prior/mean": prior.mean}
     header = json.dumps(
         {
-            "hierarchy": {"nodes": hierarchy.nodes, "levels": hierarchy._labels, "period": hierarchy.period},
+            "hierarchy": {"nodes": hierarchy.nodes, "levels": hierarchy.level_labels, "period": hierarchy.period},
             "settings": settings,
             "regressors": state.regressors,
             "position": position,

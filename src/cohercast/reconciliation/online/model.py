@@ -11,9 +11,9 @@ from cohercast import _kernels
 from cohercast._checks import Floats, refuse_dense
 from cohercast._kernels.engine import PRIORS
 from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation import layout
-from cohercast.reconciliation.layout import Padding, Record
-from cohercast.reconciliation.settings import AUTO_FORGETTING, AUTO_STRENGTHS, Prior, Settings
+from cohercast.reconciliation.online import layout
+from cohercast.reconciliation.online.layout import Padding, Record
+from cohercast.reconciliation.online.settings import AUTO_FORGETTING, AUTO_STRENGTHS, Prior, Settings
 
 _AUTO_SCALE_FORGETTING = 0.998
 _AUTO_VARIANCE_FORGETTING = 0.995
@@ -212,7 +212,7 @@ class Model:
         field = self.padding.two_parts(self.k, self.m)
         level = np.zeros(field.width, np.intc)
         if self.settings.tuned:
-            level[field.columns()] = self.hierarchy._level_index[self.hierarchy._positions]
+            level[field.columns()] = self.hierarchy.level_index[self.hierarchy.positions]
         return level
 
     @property

@@ -11,11 +11,11 @@ from cohercast import _kernels
 from cohercast._checks import Floats, as_floats, refuse_dense
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.forecast import covariance_from
-from cohercast.reconciliation.layout import MINT_DATA_WEIGHT
-from cohercast.reconciliation.model import Model
-from cohercast.reconciliation.settings import Prior
+from cohercast.reconciliation.online.layout import MINT_DATA_WEIGHT
+from cohercast.reconciliation.online.model import Model
+from cohercast.reconciliation.online.settings import Prior
+from cohercast.reconciliation.online.windowed import WindowSolver, unit_precision
 from cohercast.reconciliation.systems import pivoted_cholesky
-from cohercast.reconciliation.windowed import WindowSolver, unit_precision
 
 _TOLERANCE, _SWEEPS = 1e-10, 100_000
 
@@ -61,7 +61,7 @@ class Weights:
                 f"base must be finite, with the {nodes} nodes on its last axis; its shape is {values.shape}"
             )
         rows = values.reshape(-1, nodes)
-        leaves = rows[:, hierarchy._leaf_positions] + (hierarchy._constraints @ rows.T).T @ self.theta[:k]
+        leaves = rows[:, hierarchy.leaf_positions] + (hierarchy._constraints @ rows.T).T @ self.theta[:k]
         leaves = leaves.reshape(*values.shape[:-1], nodes - k)
         extra = np.zeros(0) if regressors is None else as_floats("regressors", regressors)
         if extra.shape[-1:] != (self._regressors,):

@@ -1,0 +1,1 @@
+"""Reconciliation with weights that are fitted once."""

@@ -1,0 +1,1 @@
+"""Reconciliation that learns as outcomes arrive."""

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import cohercast as cc
 from cohercast.demo import block_forecasts
-from cohercast.frames import files
+from cohercast.io import reading
 
 DAY = cc.Hierarchy.temporal([24, 12, 6, 1])
 STRENGTHS = (0.1, 3.0, 30.0, 300.0, 3000.0)
@@ -80,6 +80,6 @@ if __name__ == "__main__":
     parser.add_argument("pictures", type=Path)
     parser.add_argument("--train", type=int, default=8760, help="hours that the base models are fitted on")
     arguments = parser.parse_args()
-    frame = files.read(arguments.file, files.Dialect())
+    frame = reading.read(arguments.file, reading.Dialect())
     arguments.pictures.mkdir(exist_ok=True)
     study(frame.numbers(frame.models(None)[0]), arguments.train, arguments.pictures)

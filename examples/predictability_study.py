@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import cohercast as cc
-from cohercast.frames import files
+from cohercast.io import reading
 
 
 def windows(values, before, after):
@@ -104,7 +104,7 @@ if __name__ == "__main__":
     parser.add_argument("--horizon", type=int, default=96)
     parser.add_argument("--period", type=int, default=24, help="of the seasonal naive forecast")
     arguments = parser.parse_args()
-    frame = files.read(arguments.file, files.Dialect())
+    frame = reading.read(arguments.file, reading.Dialect())
     names = frame.models(None)
     arguments.pictures.mkdir(exist_ok=True)
     table = np.column_stack([frame.numbers(name) for name in names])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import cohercast as cc
-from cohercast.frames import files, hierarchies
+from cohercast.io import hierarchies, reading
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STATES = ("tuned", "mint", "windowed", "frames")
@@ -126,8 +126,8 @@ tables = st.lists(st.lists(names, max_size=4).map(",".join), max_size=6).map("\n
 def test_hierarchy_files(tmp_path_factory, named):
     path = tmp_path_factory.getbasetemp() / named[0]
     path.write_text(named[1])
-    files._connection()  # imports are not the reader's memory
-    if h := read_or_refuse(lambda path: hierarchies.read(path, files.Dialect()), path):
+    reading._connection()  # imports are not the reader's memory
+    if h := read_or_refuse(lambda path: hierarchies.read(path, reading.Dialect()), path):
         assert h.aggregate(np.ones(len(h.leaves))).shape == (len(h.nodes),)
 
 

@@ -11,10 +11,11 @@ import click
 
 import cohercast as cc
 from cohercast.cli import shared
-from cohercast.frames import batch, files, hierarchies, writing
+from cohercast.frames import batch
 from cohercast.frames.columns import interval_levels
 from cohercast.frames.replay import Replay
-from cohercast.frames.resuming import StateFile
+from cohercast.io import hierarchies, reading, writing
+from cohercast.io.state import StateFile
 
 _LEVELS = (80, 95)
 _SNAPSHOTS, _MOST_WEIGHTS = 60, 10**5
@@ -40,13 +41,13 @@ def run(
         shared.refuse_options("is for the batch methods; choose one with --method", fitted=fitted, **split)
     else:
         shared.refuse_options("is for --method online", state=state, actuals=actuals, **options)
-    structure, frame = hierarchies.read(hierarchy, dialect), files.read(forecasts, dialect)
+    structure, frame = hierarchies.read(hierarchy, dialect), reading.read(forecasts, dialect)
     given = {
         name: value for name, value in {**options, **split, "nonnegative": nonnegative}.items() if value is not None
     }
 
     if method != "online":
-        past = fitted and files.read(fitted, dialect)
+        past = fitted and reading.read(fitted, dialect)
         level = interval_levels(levels or (_LEVELS if past else None))
         result = batch.Reconciled(frame, structure, method, past, models or None, given)
         _write(result.frame(level), output)
@@ -56,7 +57,7 @@ def run(
             )
         return
 
-    horizon, known = given.pop("horizon", None), actuals and files.read(actuals, dialect)
+    horizon, known = given.pop("horizon", None), actuals and reading.read(actuals, dialect)
     level = interval_levels(levels or _LEVELS)
     with StateFile(state) as saved:
         replay = saved.resume(partial(Replay, frame, structure, models or None, horizon, known), given)

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import cohercast as cc
 from cohercast._files import replacing
 from cohercast.cli import shared
-from cohercast.frames import files, tslib, windows
+from cohercast.frames import tslib, windows
 from cohercast.frames.columns import ID, TIME
+from cohercast.io import reading
 
 _PICTURED = 200_000  # instances kept for the report's pictures
 
@@ -67,10 +68,10 @@ def _open(sources: tuple[Path, ...], options: dict[str, Any]) -> windows.Windows
         return tslib.of_folders(sources, stride)
     if len(sources) > 1:
         raise ValueError("give one table, or one or more Time-Series-Library result folders")
-    frame = files.read(sources[0], dialect)
+    frame = reading.read(sources[0], dialect)
     if ID in frame.names:
         shared.refuse_options(f"is for wide tables, and {frame.source} has a {ID} column", **prefixes)
-        return windows.of_long(frame, series and files.read(series, dialect), models or None, horizon, stride)
+        return windows.of_long(frame, series and reading.read(series, dialect), models or None, horizon, stride)
     shared.refuse_options(f"is for long tables, and {frame.source} has no {ID} column", series=series, model=models)
     dated = [name for name, dtype in frame.table.schema.items() if dtype.is_temporal()]
     time = TIME if TIME in frame.names else (dated or frame.names)[0]

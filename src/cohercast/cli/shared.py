@@ -9,7 +9,7 @@ import click
 
 from cohercast._files import replacing
 from cohercast.frames.columns import ID, TARGET, TIME
-from cohercast.frames.files import Dialect
+from cohercast.io.reading import Dialect
 
 
 def take_dialect(options: dict[str, Any]) -> Dialect:

@@ -1,22 +1,17 @@
-"""A `Hierarchy` from Nixtla's `S_df` and `tags`, or from a file."""
+"""A `Hierarchy` from Nixtla's `S_df` and `tags`."""
 
-import json
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import scipy.sparse
 
-from cohercast.frames import files
 from cohercast.frames.columns import ID, Frame
 from cohercast.hierarchy import Hierarchy
-from cohercast.hierarchy.structure import unique_names
 
 Tags = Mapping[str, Iterable[Any]] | None
 _BLOCK_VALUES = 2**22
-_LARGEST_JSON = 2**28
 
 
 def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
@@ -57,36 +52,6 @@ def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
         raise ValueError(f"{frame.source} has no aggregates: every row is a leaf")
     levels = None if tags is None else {level: list(map(str, members)) for level, members in tags.items()}
     return Hierarchy.from_matrix(matrix[aggregates], [*(ids[i] for i in aggregates), *leaves], levels)
-
-
-def read(path: Path, dialect: files.Dialect) -> Hierarchy:
-    """From JSON that maps parents to children, a table of parent and child, or a summing matrix."""
-    if path.suffix.lower() != ".json":
-        frame = files.read(path, dialect, timed=False)
-        if not set(files.EDGE_COLUMNS) <= set(frame.names):
-            return hierarchy(frame)
-    try:
-        if path.suffix.lower() != ".json":
-            parents, children = (frame.column(name).cast(nw.String).to_list() for name in files.EDGE_COLUMNS)
-            for row in (row for row, child in enumerate(children) if not child):
-                raise ValueError(f"{frame.place('child', row)} is empty")
-            edges: Any = [pair for pair in zip(parents, children, strict=True) if pair[0]]  # a root has no parent
-        elif path.stat().st_size > _LARGEST_JSON:
-            raise ValueError(f"it is larger than the limit of {_LARGEST_JSON // 2**20} MiB")
-        else:
-            edges = json.loads(path.read_bytes(), parse_int=str, parse_float=str, object_pairs_hook=_once_each)
-            if not isinstance(edges, dict) or not all(
-                isinstance(group, list) and all(isinstance(child, str) for child in group) for group in edges.values()
-            ):
-                raise ValueError('it must map each parent to a list of children, as in {"total": ["north", "south"]}')
-        return Hierarchy.from_edges(edges)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a hierarchy: {error}") from None
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    unique_names((name for name, _ in pairs), len(pairs))
-    return dict(pairs)
 
 
 def same_sums(first: Hierarchy, second: Hierarchy) -> bool:

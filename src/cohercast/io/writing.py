@@ -11,7 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from cohercast._files import replacing
-from cohercast.frames.files import PARQUET
+from cohercast.io.reading import PARQUET
 
 _FORMULA = r"^[=+\-@\t\r]"
 

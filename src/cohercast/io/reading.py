@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cohercast._tables import optional
-from cohercast.frames import spellings
 from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame
+from cohercast.io import spellings
 
 EDGE_COLUMNS = ("parent", "child")
 PARQUET = (".parquet", ".pq")

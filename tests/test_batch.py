@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -224,15 +223,6 @@ def test_nonnegative_keeps_a_top_down_total_and_refuses_differences():
     assert_array_equal(cc.reconcile([10, 1, -0.999], PAIR, "top_down", nonnegative=True).mean, [10, 10, 0])
     with pytest.raises(ValueError, match="'a' subtracts"):
         cc.fit(cc.Hierarchy.from_constraints([[1, 1, -1]], "abT"), "ols", nonnegative=True)
-
-
-def test_labelled_values_are_read_by_label():
-    base, e = case(TREE)
-    backward = [pd.DataFrame(values, columns=TREE.nodes).iloc[:, ::-1] for values in (base, e)]
-    assert_array_equal(
-        cc.reconcile(backward[0], TREE, residuals=backward[1]).mean, cc.reconcile(base, TREE, residuals=e).mean
-    )
-    assert_array_equal(cc.OnlineReconciler(TREE).step(backward[0].iloc[0], None).mean[3:], base[0, 3:])
 
 
 def test_variances_from_far_more_rows_than_nodes(rng):

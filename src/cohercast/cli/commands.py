@@ -83,6 +83,7 @@ def cli(context: click.Context) -> None:
 @click.option(
     "--level", "levels", type=float, multiple=True, help="Of an interval, in percent; repeatable. [default: 80 and 95]"
 )
+@click.option("--quantile", "quantiles", type=float, multiple=True, help="Between 0 and 1, such as 0.1; repeatable.")
 @click.option("--nonnegative", is_flag=True, help="No negative forecasts.")
 @click.option("--state", type=_OUTPUT, help="Online: resume from this file if it exists, and save to it.")
 @click.option(

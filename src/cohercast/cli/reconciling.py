@@ -12,7 +12,7 @@ import click
 import cohercast as cc
 from cohercast.cli import shared
 from cohercast.frames import batch
-from cohercast.frames.columns import interval_levels
+from cohercast.frames.columns import interval_levels, quantile_suffixes
 from cohercast.frames.replay import Replay
 from cohercast.io import hierarchies, reading, writing
 from cohercast.io.state import StateFile
@@ -27,6 +27,7 @@ def run(
     output: Path | None,
     method: str,
     levels: tuple[float, ...],
+    quantiles: tuple[float, ...],
     models: tuple[str, ...],
     **options: Any,
 ) -> None:
@@ -38,7 +39,9 @@ def run(
     shared.require_ending(output, ".csv", ".parquet")
     pages = cc.report if report else None
     if method == "online":
-        shared.refuse_options("is for the batch methods; choose one with --method", fitted=fitted, **split)
+        shared.refuse_options(
+            "is for the batch methods; choose one with --method", fitted=fitted, quantile=quantiles, **split
+        )
     else:
         shared.refuse_options("is for --method online", state=state, actuals=actuals, **options)
     structure, frame = hierarchies.read(hierarchy, dialect), reading.read(forecasts, dialect)
@@ -48,9 +51,9 @@ def run(
 
     if method != "online":
         past = fitted and reading.read(fitted, dialect)
-        level = interval_levels(levels or (_LEVELS if past else None))
+        suffixes = quantile_suffixes(levels or (_LEVELS if past and not quantiles else None), quantiles)
         result = batch.Reconciled(frame, structure, method, past, models or None, given)
-        _write(result.frame(level), output)
+        _write(result.frame(suffixes), output)
         if pages:
             shared.write_page(
                 report, pages.reconciliation_page({model: result.of_model(model) for model in result.models})

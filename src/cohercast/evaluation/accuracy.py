@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
-from cohercast._checks import Floats, as_floats, whole_number
+from cohercast._checks import Floats, whole_number
 from cohercast._tables import Table
-from cohercast.hierarchy import Hierarchy
+from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.predictability.results import ratio
 from cohercast.predictability.scoring import scan
 from cohercast.reconciliation.forecast import Forecast
@@ -55,7 +55,7 @@ def evaluate(
     if base_variance is None:
         spread = _trailing_variance((actual - before) ** 2, whole_number("delay", delay or hierarchy.period))
     else:
-        spread = np.broadcast_to(as_floats("base_variance", base_variance), before.shape)
+        spread = np.broadcast_to(by_label("base_variance", base_variance, hierarchy.nodes), before.shape)
     before, actual, spread = before[skip:], actual[skip:], spread[skip:]
     after, variance, freedom = forecast.mean[skip:], forecast.variance[skip:], forecast.degrees_of_freedom[skip:]
     paired = 0 * (before + after + actual)
@@ -140,7 +140,8 @@ def crps(error: Floats, variance: Floats, freedom: Floats | float) -> Floats:
 
 
 def _aligned(forecast: Forecast, base: ArrayLike, outcome: ArrayLike, skip: int) -> tuple[Floats, Floats]:
-    arrays = {"base": as_floats("base", base), "outcome": as_floats("outcome", outcome)}
+    nodes = forecast.hierarchy.nodes
+    arrays = {"base": by_label("base", base, nodes), "outcome": by_label("outcome", outcome, nodes)}
     for name, values in arrays.items():
         if values.shape != forecast.mean.shape or values.ndim < 2 or np.isinf(values).any():
             raise ValueError(

@@ -1,6 +1,6 @@
 """Batch reconciliation of a long frame."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -16,8 +16,7 @@ from cohercast.frames.columns import (
     TIME,
     Frame,
     Row,
-    interval_levels,
-    interval_quantiles,
+    quantile_suffixes,
     require_one_kind,
 )
 from cohercast.hierarchy import Hierarchy
@@ -71,6 +70,8 @@ def reconcile(
     level: Iterable[float] | None = None,
     models: Sequence[str] | None = None,
     middle_level: str | None = None,
+    *,
+    quantiles: Iterable[float] | None = None,
     **options: Any,
 ) -> Any:
     """Add a column ``model/method`` for each model, and ``model/method-lo-80`` and so on for each level.
@@ -84,13 +85,15 @@ def reconcile(
     level : list of percentages, optional
         Intervals widen with the horizon as the model's own do, if `frame` has any, such as ``model-lo-80`` and
         ``model-hi-80``. Otherwise every horizon gets the residuals' width.
+    quantiles : list of numbers between 0 and 1, optional
+        Adds ``model/method-q-10`` for 0.1, and so on.
     middle_level : str, optional
         The level that middle_out keeps. `options` go to `cohercast.fit`.
     """
     options |= {"middle_level": middle_level}
     past = None if fitted is None else Frame.of(fitted, "fitted")
     reconciled = Reconciled(Frame.of(frame, "frame"), hierarchies.hierarchy(S_df, tags), method, past, models, options)
-    return reconciled.frame(interval_levels(level))
+    return reconciled.frame(quantile_suffixes(level, quantiles))
 
 
 class Reconciled:
@@ -108,10 +111,11 @@ class Reconciled:
         self._ahead, self._past = Aligned(frame, hierarchy), None if fitted is None else Aligned(fitted, hierarchy)
         self._history = None if self._past is None else self._past.values(TARGET)
 
-    def frame(self, levels: Sequence[float]) -> Any:
-        quantiles, columns = interval_quantiles(levels), {}
+    def frame(self, quantiles: Mapping[str, float]) -> Any:
+        """The forecasts' frame, with each model's mean and a column for each suffix and quantile."""
+        columns = {}
         for model in self.models:
-            forecast = self._forecast(model, bool(levels))
+            forecast = self._forecast(model, bool(quantiles))
             for suffix in ("", *quantiles):
                 values = forecast.quantile(quantiles[suffix]) if suffix else forecast.mean
                 columns[f"{model}/{self._method}{suffix}"] = values.reshape(-1)[self._ahead.cells]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -10,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from cohercast._checks import Floats, Integers
+from cohercast._checks import Floats, Integers, as_floats
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.residuals import LARGEST_VALUE
 
 ID, TIME, CUTOFF, TARGET = "unique_id", "ds", "cutoff", "y"
-_NOT_A_MODEL = re.compile(r"-(lo|hi)-\d+(\.\d+)?$|^__index_level_")
+_NOT_A_MODEL = re.compile(r"-(lo|hi|q)-\d+(\.\d+)?$|^__index_level_")
 PANEL_LIMIT = 2**33  # bytes in one aligned array
 
 WHOLE, LOCAL, ZONED = "whole numbers", "times without a zone", "times with a zone"
@@ -228,3 +229,14 @@ def interval_quantiles(levels: Sequence[float]) -> dict[str, float]:
     """Each column's suffix and quantile, in Nixtla's order."""
     lower = {f"-lo-{level:g}": (100 - level) / 200 for level in reversed(levels)}
     return lower | {f"-hi-{level:g}": (100 + level) / 200 for level in levels}
+
+
+def quantile_suffixes(
+    level: Iterable[float] | float | None, quantiles: Iterable[float] | float | None
+) -> dict[str, float]:
+    """Each column's suffix and quantile: the intervals' bounds, then ``-q-2.5`` for the quantile 0.025 and so on."""
+    shares = [] if quantiles is None else sorted(set(as_floats("quantiles", quantiles).ravel().tolist()))
+    if not all(0 < share < 1 for share in shares):
+        raise ValueError(f"quantiles lie strictly between 0 and 1, such as [0.1, 0.9]; got {shares}")
+    named = {f"-q-{Decimal(f'{share:.15g}').scaleb(2):f}": share for share in shares}
+    return interval_quantiles(interval_levels(level)) | named

@@ -227,16 +227,40 @@ class Hierarchy:
 
 
 def by_label(name: str, values: Any, names: Sequence[Name]) -> Floats:
-    """Floats, put in the order of `names` if they come as a frame or series with exactly those labels."""
+    """Floats whose last axis follows `names`: by label for frames, series and lists of them, otherwise by position."""
+    if isinstance(values, list | tuple) and values and _labels(values[0]) is not None:
+        values = [by_label(name, part, names) for part in values]
     array = as_floats(name, values)
-    if array is values or not hasattr(values, "shape"):
-        return array
-    labels = getattr(values, "column_names", getattr(values, "columns", getattr(values, "index", ())))
-    if isinstance(labels, Iterable) and array.shape[-1:] == (len(names),):
-        position = {str(label): i for i, label in enumerate(labels)}
-        if position.keys() == set(map(str, names)):
-            return array.take([position[str(node)] for node in names], axis=-1)
-    return array
+    order = None if array is values else label_order(name, values, names)
+    return array if order is None else array.take(order, axis=-1)
+
+
+def label_order(name: str, values: Any, names: Sequence[Name]) -> list[int] | None:
+    """Where each of `names` stands among a frame's columns or a series' index; None if these do not name any."""
+    if (given := _labels(values)) is None:
+        return None
+    labels, wanted = [str(label) for label in given], dict.fromkeys(map(str, names))
+    position = {label: i for i, label in enumerate(labels)}
+    if len(labels) == len(wanted) and position.keys() == wanted.keys():
+        return [position[label] for label in wanted]
+    # An unlabelled frame is numbered from 0, which may meet some whole-number names by chance.
+    if position.keys().isdisjoint(wanted) or list(given) == list(range(len(labels))):
+        return None
+    faults = {
+        "lacks": [label for label in wanted if label not in position],
+        "should not have": [label for label in position if label not in wanted],
+        "repeats": [label for i, label in enumerate(labels) if position[label] != i],
+    }
+    found = (f"{fault} {', '.join(map(repr, of[:5]))}{', ...' * (len(of) > 5)}" for fault, of in faults.items() if of)
+    raise ValueError(
+        f"{name} is read by label, but {' and '.join(found)}; correct the labels, or pass an array to go by position"
+    )
+
+
+def _labels(values: Any) -> Iterable[Any] | None:
+    """Of an Arrow table, a pandas or Polars frame, or a pandas series."""
+    labels = getattr(values, "column_names", getattr(values, "columns", getattr(values, "index", None)))
+    return labels if isinstance(labels, Iterable) else None
 
 
 def require_nonnegative_weights(hierarchy: Hierarchy) -> None:

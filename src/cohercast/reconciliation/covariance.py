@@ -1,13 +1,12 @@
 """Estimates of the base forecasts' error covariance, as a diagonal plus a low-rank part."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cohercast import _kernels
 from cohercast._checks import Floats, as_floats
-from cohercast.hierarchy import Hierarchy
+from cohercast.hierarchy.core import Hierarchy, label_order
 from cohercast.reconciliation.residuals import Residuals
 
 _LEAST_INTENSITY = 1e-8  # keeps the diagonal, which the sparse solver stands on
@@ -75,14 +74,20 @@ def estimate(method: str, hierarchy: Hierarchy, residuals: Residuals | None) -> 
     return Covariance(diagonal, residuals.rows[:rank], (1 - intensity) / residuals.divisor), intensity
 
 
-def from_matrix(matrix: ArrayLike, nodes: int) -> Covariance:
+def from_matrix(matrix: Any, hierarchy: Hierarchy) -> Covariance:
     """A user's own covariance, or its diagonal."""
-    values = as_floats("method, if not a name,", matrix)
+    values, nodes = as_floats("method, if not a name,", matrix), len(hierarchy.nodes)
+    columns = label_order("the covariance", matrix, hierarchy.nodes)
     if values.shape not in ((nodes,), (nodes, nodes)) or not np.isfinite(values).all():
         raise ValueError(f"a covariance must be finite and of shape {(nodes, nodes)} or {(nodes,)}, not {values.shape}")
+    if values.ndim == 2:  # an axis without labels follows the other
+        rows = label_order("the covariance's index", getattr(matrix, "T", None), hierarchy.nodes) or columns
+        values = values if rows is None else values[np.ix_(rows, columns or rows)]
+    elif columns is not None:
+        values = values[columns]
     variances = values if values.ndim == 1 else values.diagonal()
     if variances.min() < 0:
-        raise ValueError(f"the covariance has a negative variance, at node {variances.argmin()}")
+        raise ValueError(f"the covariance has a negative variance, at node {hierarchy.nodes[variances.argmin()]!r}")
     if np.count_nonzero(values) == np.count_nonzero(variances):
         return diagonal_only(variances.copy())
     scale = np.sqrt(positive(variances))

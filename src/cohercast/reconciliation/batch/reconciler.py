@@ -70,7 +70,7 @@ class BatchReconciler:
         if isinstance(method, str):
             weights, self.intensity = covariance.estimate(method, hierarchy, self._residuals)
         else:
-            weights = covariance.from_matrix(method, len(hierarchy.nodes))
+            weights = covariance.from_matrix(method, hierarchy)
         if self._residuals is None:
             self._errors = weights if self.method == "covariance" else None
         elif self.method == "mint_shrink" and np.count_nonzero(self._residuals.variances):

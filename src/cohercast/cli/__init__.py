@@ -5,6 +5,7 @@ import sys
 from cohercast._tables import optional
 
 MISTAKE = 2  # exit status; 1 is a failed comparison
+INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -18,7 +19,9 @@ def main(arguments: list[str] | None = None) -> int:
         except click.ClickException as error:
             raise ValueError(error.format_message()) from None
         except click.Abort:
-            return 130
+            return INTERRUPTED
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except (ValueError, TypeError, OSError, ModuleNotFoundError, MemoryError) as error:
         print("cohercast:", " ".join(str(error).split()) or "out of memory", file=sys.stderr)
         return MISTAKE

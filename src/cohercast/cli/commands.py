@@ -1,5 +1,7 @@
 """Options and help. Each command imports its work when run, so that `--help` is quick and needs no other extra."""
 
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ import click
 
 import cohercast as cc
 from cohercast._files import replacing
+from cohercast.cli import PIPE_CLOSED
 from cohercast.predictability.bands import BandsLike
 from cohercast.reconciliation.batch.proportions import RULES
 from cohercast.reconciliation.batch.reconciler import METHODS
@@ -62,8 +65,19 @@ def _bands(_context: object, _option: object, value: str) -> BandsLike:
     return cc.Bands.from_periods(numbers) if kind else numbers
 
 
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit with 1, which means a failed comparison
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+            return PIPE_CLOSED
+
+
 @click.group(
-    invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+    cls=_Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="cohercast", message="cohercast %(version)s")
 @click.pass_context
@@ -107,6 +121,7 @@ def reconcile(**options: Any) -> None:
 @cli.command()
 @click.argument("sources", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--horizon", type=int, help="Without a cutoff column: ticks in each history and future.")
+@click.option("--freq", help="The step of time, such as 15min, D, B or MS. [default: as the times show]")
 @click.option("--stride", type=int, default=1, help="Without a cutoff column: ticks between origins.")
 @click.option(
     "--series", type=_INPUT, help="With a cutoff column: a table of unique_id, ds and y to cut histories from."

@@ -60,10 +60,11 @@ def _open(sources: tuple[Path, ...], options: dict[str, Any]) -> windows.Windows
     """Takes from `options` all but those of `cohercast.score`."""
     dialect = shared.take_dialect(options)
     horizon, stride, series, models = (options.pop(name) for name in ("horizon", "stride", "series", "models"))
+    freq = options.pop("freq")
     prefixes = {name: options.pop(name) for name in ("actual_prefix", "forecast_prefix")}
     if all(path.is_dir() for path in sources):
         shared.refuse_options(
-            "is for tables, not result folders", horizon=horizon, series=series, model=models, **prefixes
+            "is for tables, not result folders", horizon=horizon, series=series, freq=freq, model=models, **prefixes
         )
         return tslib.of_folders(sources, stride)
     if len(sources) > 1:
@@ -71,8 +72,8 @@ def _open(sources: tuple[Path, ...], options: dict[str, Any]) -> windows.Windows
     frame = reading.read(sources[0], dialect)
     if ID in frame.names:
         shared.refuse_options(f"is for wide tables, and {frame.source} has a {ID} column", **prefixes)
-        return windows.of_long(frame, series and reading.read(series, dialect), models or None, horizon, stride)
+        return windows.of_long(frame, series and reading.read(series, dialect), models or None, horizon, stride, freq)
     shared.refuse_options(f"is for long tables, and {frame.source} has no {ID} column", series=series, model=models)
     dated = [name for name, dtype in frame.table.schema.items() if dtype.is_temporal()]
     time = TIME if TIME in frame.names else (dated or frame.names)[0]
-    return windows.of_wide(frame, time, prefixes["actual_prefix"], prefixes["forecast_prefix"], horizon, stride)
+    return windows.of_wide(frame, time, prefixes["actual_prefix"], prefixes["forecast_prefix"], horizon, stride, freq)

@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from cohercast._checks import Floats, Integers, refuse_dense
+from cohercast.frames.clocks import local
 from cohercast.frames.columns import ID, PANEL_LIMIT, TARGET, TIME, Frame, encode
+from cohercast.frames.steps import DAY
 from cohercast.frames.timeline import Timeline
 from cohercast.hierarchy import Hierarchy
 from cohercast.hierarchy.keys import level_columns
@@ -55,17 +57,19 @@ def aggregate(
     return rows.alike(pa.table(table)), hierarchy
 
 
-def aggregate_time(frame: Any, blocks: Hierarchy, columns: Sequence[str] = (TARGET,)) -> Any:
+def aggregate_time(frame: Any, blocks: Hierarchy, columns: Sequence[str] = (TARGET,), freq: Any = None) -> Any:
     """Every block of each series, for a temporal hierarchy whose periods start at the frame's first time.
 
     Returns a long frame of ``unique_id``, ``ds`` (the block's last time), ``level``, ``node`` and `columns`.
-    A block with a gap is missing, and one that the data ends within is left out.
+    A block with a gap is missing, and one that the data ends within is left out. `freq` overrules the
+    step that the times show.
     """
     if not isinstance(blocks, Hierarchy) or not 1 < blocks.period == len(blocks.leaves):
         raise ValueError("blocks must be a temporal hierarchy, such as Hierarchy.temporal([24, 6, 1])")
     rows, period = Frame.of(frame, "frame"), blocks.period
     ids, times = rows.coded(ID), rows.times(TIME)
-    timeline = Timeline(times)
+    timeline = Timeline(times, freq=freq, holidays=False)
+    _require_one_offset(timeline, period)
     periods, summing = -(-timeline.length // period), blocks.summing_matrix
     ends = period * np.arange(periods)[:, None] + summing.indices[summing.indptr[1:] - 1]
     node, cycle = np.nonzero(timeline.length > ends.T)
@@ -81,6 +85,20 @@ def aggregate_time(frame: Any, blocks: Hierarchy, columns: Sequence[str] = (TARG
         whole = np.pad(array, ((0, -len(array) % period), (0, 0)), constant_values=np.nan)
         table[name] = _nullable(blocks.aggregate(whole.T.reshape(-1, periods, period))[series, cycle, node])
     return rows.alike(pa.table(table))
+
+
+def _require_one_offset(timeline: Timeline, period: int) -> None:
+    """Blocks have a fixed number of ticks, so they cannot follow a local day of 23 or 25 hours."""
+    if timeline.zone is None:
+        return
+    clock = local(timeline.stamps, timeline.zone)
+    shifts = np.diff(clock - timeline.stamps) % (timeline.step * period) != 0
+    shifts &= (np.diff(clock) != np.diff(timeline.ticks) * timeline.step) & (np.diff(timeline.stamps) < DAY // 2)
+    if shifts.any():
+        raise ValueError(
+            f"the clocks change before {timeline.as_given(timeline.stamps[1:][shifts])[0]}, after which blocks would "
+            "start at another hour; convert the times to UTC, or to a zone without daylight saving such as 'Etc/GMT-1'"
+        )
 
 
 def _nullable(values: Floats) -> Any:

@@ -1,8 +1,9 @@
 """A frame's columns as NumPy arrays, with errors that name the source, column and row."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -39,6 +40,12 @@ class Times(NamedTuple):
     coded: Coded
     stamps: NDArray[np.int64]
     kind: str  # WHOLE, LOCAL or ZONED
+    place: Callable[[Row], str]  # of a row, for errors
+
+    def where(self, stamp: Row) -> str:
+        """The first row with this stamp, and its time as it was given."""
+        row = (self.stamps == stamp)[self.coded.codes].argmax()
+        return f"{self.place(row)}: {self.coded.label(row)}"
 
 
 def encode(array: Any) -> Coded:
@@ -108,16 +115,16 @@ class Frame:
 
     def times(self, name: str) -> Times:
         coded = self.coded(name)
-        distinct, kind = coded.distinct, coded.distinct.type
+        distinct, kind, place = coded.distinct, coded.distinct.type, partial(self.place, name)
         try:
             if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-                return Times(coded, distinct.cast(pa.int64()).to_numpy(), WHOLE)
+                return Times(coded, distinct.cast(pa.int64()).to_numpy(), WHOLE, place)
             stamps = distinct.cast(pa.timestamp("us", getattr(kind, "tz", None))).cast(pa.int64())
         except pa.ArrowException as error:
             raise ValueError(
                 f"{self.source}, column {name!r} must hold dates, times or whole numbers: {error}"
             ) from None
-        return Times(coded, stamps.to_numpy(), ZONED if getattr(kind, "tz", None) else LOCAL)
+        return Times(coded, stamps.to_numpy(), ZONED if getattr(kind, "tz", None) else LOCAL, place)
 
     def nodes(self, hierarchy: Hierarchy, require: Iterable[Any]) -> Integers:
         """Each row's position among the hierarchy's nodes."""

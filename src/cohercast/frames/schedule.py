@@ -1,5 +1,6 @@
 """When each row of a long frame was issued and falls due, in ticks of an online reconciler."""
 
+import math
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -7,11 +8,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cohercast._checks import Integers, whole_number
-from cohercast.frames.columns import CUTOFF, TIME, Frame, Times, require_one_kind
-from cohercast.frames.timeline import Calendar
+from cohercast.frames.columns import CUTOFF, TIME, WHOLE, Frame, Times, require_one_kind
 
 _SPARSEST = 1000  # ticks for each time that occurs
 _CUTOFFS_KEPT = 5000
+_HOUR = 3_600_000_000
+_DAY, _MONTH = 24 * _HOUR, 365.2425 * 2 * _HOUR
+
+
+@dataclass(frozen=True)
+class Calendar:
+    """Counts time in steps that months and daylight saving keep even, from the stamp `origin`."""
+
+    origin: int
+    step: float  # in stamps
+
+    @classmethod
+    def fitting(cls, stamps: NDArray[np.int64], kind: str) -> "Calendar":
+        """For sorted, distinct stamps. The step is no longer than a natural unit, so that later times fit it too."""
+        gaps, origin = np.diff(stamps), int(stamps[0])
+        common = int(np.gcd.reduce(gaps))
+        if kind == WHOLE:
+            return cls(origin, common if common >= 60 else 1)  # such as seconds since 1970
+        if not len(gaps) or gaps.min() < 23 * _HOUR or not cls(origin, _DAY).fits(stamps).all():
+            return cls(origin, math.gcd(common, _HOUR))
+        days = np.diff(cls(origin, _DAY).ticks(stamps))
+        in_weeks = len(days) > 1 and np.gcd.reduce(days) >= 28
+        monthly = days.min() >= 28 and not in_weeks and cls(origin, _MONTH).fits(stamps).all()
+        return cls(origin, _MONTH if monthly else _DAY)
+
+    def ticks(self, stamps: NDArray[np.int64]) -> Integers:
+        if self.step in (_DAY, _MONTH):
+            return np.round((stamps - self.origin) / self.step).astype(np.intp)
+        return (stamps - self.origin) // int(self.step)
+
+    def fits(self, stamps: NDArray[np.int64]) -> NDArray[np.bool_]:
+        slack = {_DAY: _HOUR, _MONTH: 4 * _DAY}.get(self.step, 0)
+        return np.asarray(np.abs(stamps - self.origin - self.ticks(stamps) * self.step) <= slack)
 
 
 @dataclass

@@ -16,6 +16,7 @@ def score(
     models: Sequence[str] | None = None,
     horizon: int | None = None,
     stride: int = 1,
+    freq: Any = None,
     **options: Any,
 ) -> Any:
     """One row for each ``unique_id`` and ``cutoff``, with its predictability and each model's scores.
@@ -28,10 +29,12 @@ def score(
     models : list of columns, optional
     horizon, stride : int
         For a frame without cutoffs: the length of each history and future, and the ticks between
-        origins. `options` go to `cohercast.score`.
+        origins.
+    freq : str or int, optional
+        The step of time, if the times do not show it. `options` go to `cohercast.score`.
     """
     rows = Frame.of(frame, "frame")
-    windows = of_long(rows, None if series is None else Frame.of(series, "series"), models, horizon, stride)
+    windows = of_long(rows, None if series is None else Frame.of(series, "series"), models, horizon, stride, freq)
     return rows.alike(pa.concat_tables(windows.table(batch) for batch in windows.batches(options, False)))
 
 
@@ -41,11 +44,12 @@ def summarize(
     models: Sequence[str] | None = None,
     horizon: int | None = None,
     stride: int = 1,
+    freq: Any = None,
     **options: Any,
 ) -> Summary:
     """The `Summary` of what `score` gives."""
     windows = of_long(
-        Frame.of(frame, "frame"), None if series is None else Frame.of(series, "series"), models, horizon, stride
+        Frame.of(frame, "frame"), None if series is None else Frame.of(series, "series"), models, horizon, stride, freq
     )
     summary = Summary()
     for batch in windows.batches(options, True):

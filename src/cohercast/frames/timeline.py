@@ -1,87 +1,151 @@
-"""The evenly spaced ticks that a set of times lies on, so that a time that no series has is still a gap."""
+"""The one calendar of reconciling, scoring and aggregating: it numbers times as ticks."""
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from cohercast._checks import Integers
-from cohercast.frames.columns import WHOLE, Times, require_one_kind
+from cohercast.frames import steps
+from cohercast.frames.clocks import Clock, clocks
+from cohercast.frames.columns import WHOLE, ZONED, Times, require_one_kind
+from cohercast.frames.steps import IRREGULAR, Grid, Stamps, Step
 
-_HOUR = 3_600_000_000
-_DAY, _WEEK, _MONTH = 24 * _HOUR, 168 * _HOUR, 365.2425 * 2 * _HOUR
-_SPARSEST = 20  # ticks for each time that occurs
+_SPARSEST, _SPARSEST_FORECASTS = 20, 1000  # ticks for each time that occurs
+_NONE = np.zeros(0, np.int64)
 
 
-@dataclass(frozen=True)
-class Calendar:
-    """Counts time in steps that months and daylight saving keep even, from the stamp `origin`."""
+class Earlier(NamedTuple):
+    """Times from earlier frames, and pairs of them that a forecast spanned."""
 
-    origin: int
-    step: float  # in stamps
-
-    @classmethod
-    def fitting(cls, stamps: NDArray[np.int64], kind: str) -> "Calendar":
-        """For sorted, distinct stamps. The step is no longer than a natural unit, so that later times fit it too."""
-        gaps, origin = np.diff(stamps), int(stamps[0])
-        common = int(np.gcd.reduce(gaps))
-        if kind == WHOLE:
-            return cls(origin, common if common >= 60 else 1)  # such as seconds since 1970
-        if not len(gaps) or gaps.min() < 23 * _HOUR or not cls(origin, _DAY).fits(stamps).all():
-            return cls(origin, math.gcd(common, _HOUR))
-        days = np.diff(cls(origin, _DAY).ticks(stamps))
-        in_weeks = len(days) > 1 and np.gcd.reduce(days) >= 28
-        monthly = days.min() >= 28 and not in_weeks and cls(origin, _MONTH).fits(stamps).all()
-        return cls(origin, _MONTH if monthly else _DAY)
-
-    def ticks(self, stamps: NDArray[np.int64]) -> Integers:
-        if self.step in (_DAY, _MONTH):
-            return np.round((stamps - self.origin) / self.step).astype(np.intp)
-        return (stamps - self.origin) // int(self.step)
-
-    def fits(self, stamps: NDArray[np.int64]) -> NDArray[np.bool_]:
-        slack = {_DAY: _HOUR, _MONTH: 4 * _DAY}.get(self.step, 0)
-        return np.asarray(np.abs(stamps - self.origin - self.ticks(stamps) * self.step) <= slack)
+    stamps: Stamps = _NONE
+    starts: Stamps = _NONE
+    ends: Stamps = _NONE
 
 
 class Timeline:
-    def __init__(self, *columns: Times) -> None:
+    """A step that no column has is a gap, unless the calendar is closed then, as on weekends and their holidays.
+
+    Parameters
+    ----------
+    columns : Times
+    freq : str or int, optional
+        Overrules the step and the pattern that the times show.
+    forecasts : bool
+        Whether the only columns are a frame's times and its cutoffs. They may leave out times that exist,
+        so the calendar closes only where forecasts show it, by passing over a time.
+    holidays : bool
+        Whether a calendar that closes regularly is taken as closed, too, at any other step that no column has.
+    listed : bool
+        Whether each time that occurs is one tick, unless `freq` is given.
+
+    Attributes
+    ----------
+    stamps, ticks : array of int
+        Each distinct time in rising order, and its tick, from 0.
+    season : int or None
+        The ticks in a day, a week or a year.
+    """
+
+    def __init__(
+        self,
+        *columns: Times,
+        freq: Any = None,
+        forecasts: bool = False,
+        holidays: bool = True,
+        listed: bool = False,
+        earlier: Earlier = Earlier(),  # noqa: B008
+    ) -> None:
         require_one_kind(*columns)
-        self._type, self._dated = columns[0].coded.distinct.type, columns[0].kind != WHOLE
-        self._stamps = np.unique(np.concatenate([times.stamps for times in columns]))
-        calendar = Calendar.fitting(self._stamps, columns[0].kind)
-        ticks = calendar.ticks(self._stamps)
-        common = int(np.gcd.reduce(ticks)) or 1
-        ticks, week = ticks // common, _WEEK / (calendar.step * common)
-        if ticks[-1] > _SPARSEST * len(ticks) + 1000:
-            closest = int(np.diff(self._stamps).argmin())
-            first, second = self._labels(self._stamps[closest : closest + 2]).to_pylist()
-            raise ValueError(
-                f"the times are not evenly spaced: the closest are {first} and {second}; resample them first"
-            )
-        # Where some hours of the week never occur, the calendar closes, and holidays are no gaps either.
-        if self._dated and week.is_integer() and ticks[-1] >= 3 * week and len(np.unique(ticks % int(week))) < week:
+        self._columns, self._type, self._dated = columns, columns[0].coded.distinct.type, columns[0].kind != WHOLE
+        self.zone: str | None = getattr(self._type, "tz", None)
+        self.stamps = np.unique(np.concatenate([earlier.stamps, *(times.stamps for times in columns)]))
+        freq = steps.plain_freq(freq)
+        self._clock, grid = self._best_reading(freq, forecasts)
+        ticks = grid.ticks
+        if grid.pattern is not None and freq is None and forecasts:
+            spanned = self._spanned(grid, earlier)
+            if spanned is None:  # nothing shows that the calendar closes
+                grid = Grid(grid.step, grid.slots)
+            ticks = grid.ticks
+            if spanned is not None and holidays:
+                ticks = np.concatenate([[0], np.cumsum(np.where(spanned, 1, np.diff(ticks)))])
+        elif (grid.pattern is not None and freq is None and holidays) or (listed and freq is None):
             ticks = np.arange(len(ticks))
-        self._ticks, self.length = ticks, int(ticks[-1]) + 1
+        self._grid, self.ticks, self.length = grid, ticks, int(ticks[-1]) + 1
+        self._slack = grid.step.slack * self._dated if freq else min(grid.step.slack * self._dated, steps.HOUR)
+        self.season = grid.season() if self._dated else None
+        if grid.stray is not None:
+            raise self.refusal(grid.stray, "breaks the pattern of the other times")
+        sparsest = _SPARSEST_FORECASTS * (len(ticks) + 1000) if forecasts else _SPARSEST * len(ticks) + 1000
+        if self.length > sparsest:
+            raise self.refusal(
+                int(np.diff(self.stamps).argmin()) + 1,
+                "is so near the time before that the times are not evenly spaced",
+            )
+
+    @property
+    def step(self) -> int:
+        """Its usual length, in microseconds for dates and times."""
+        return self._grid.step.length
 
     def positions(self, times: Times) -> Integers:
         """Each row's tick."""
-        return np.asarray(self._ticks[np.searchsorted(self._stamps, times.stamps)][times.coded.codes])
+        return np.asarray(self.ticks[np.searchsorted(self.stamps, times.stamps)][times.coded.codes])
+
+    def ticks_of(self, stamps: Stamps) -> Integers:
+        """For any stamps; -1 for those that are none of the known times."""
+        place = np.minimum(np.searchsorted(self.stamps, stamps - self._slack), len(self.stamps) - 1)
+        return np.where(np.abs(self.stamps[place] - stamps) <= self._slack, self.ticks[place], -1)
 
     def labels(self, ticks: Integers) -> Any:
         """The times of these ticks, as an Arrow array."""
-        known = np.searchsorted(self._ticks, np.arange(self.length), side="right") - 1
-        following = np.minimum(known + 1, len(self._ticks) - 1)
-        pace = (self._stamps[following] - self._stamps[known]) // np.maximum(
-            self._ticks[following] - self._ticks[known], 1
-        )
-        return self._labels(self._stamps[known] + pace * (np.arange(self.length) - self._ticks[known])).take(ticks)
+        grid, known = self._grid, np.searchsorted(self.ticks, ticks, side="right") - 1
+        ahead = ticks - self.ticks[known]
+        if not ahead.any():
+            return self.as_given(self.stamps[known])
+        if grid.pattern is not None:
+            ahead = grid.pattern.slots(grid.ticks[known] + ahead) - grid.slots[known]
+        return self.as_given(self._clock.stamps_after(self.stamps, known, ahead, grid.step))
 
-    def _labels(self, stamps: NDArray[np.int64]) -> Any:
+    def as_given(self, stamps: Stamps) -> Any:
+        """Stamps as an Arrow array of the first column's type."""
         if not self._dated:
             return pa.array(stamps)
-        times = pa.array(stamps).cast(pa.timestamp("us", getattr(self._type, "tz", None)))
+        times = pa.array(stamps).cast(pa.timestamp("us", self.zone))
         return times.cast(self._type, safe=False) if pa.types.is_temporal(self._type) else times
+
+    def refusal(self, index: int, problem: str) -> ValueError:
+        """Names the row of one of `stamps`, or of the nearest one that is not from an earlier frame."""
+        given = np.flatnonzero(np.isin(self.stamps, np.concatenate([times.stamps for times in self._columns])))
+        stamp = self.stamps[given[np.abs(given - index).argmin()]]
+        times = next(times for times in self._columns if stamp in times.stamps)
+        return ValueError(f"{times.where(stamp)} {problem}; correct it, or give the step of time with freq")
+
+    def _best_reading(self, freq: str | int | None, sampled: bool) -> tuple[Clock, Grid]:
+        """The one that leaves the fewest gaps."""
+        if freq == IRREGULAR:
+            return Clock(self.stamps, self._dated), Grid(Step(1), np.arange(len(self.stamps)))
+        zoned, found = self._columns[0].kind == ZONED, []
+        for clock in clocks(self.stamps, self._dated, self.zone):
+            if freq is None:
+                found.append((clock, steps.fitted_grid(clock.times, clock.dated, zoned, sampled)))
+            elif clock.dated != isinstance(freq, int):
+                found.append((clock, steps.given_grid(clock.times, freq, zoned)))
+        if not found:
+            raise ValueError(f"freq={freq!r} does not suit {self._columns[0].kind}")
+        return min(found, key=lambda pair: (pair[1].ticks[-1], pair[1].stray is not None))
+
+    def _spanned(self, grid: Grid, earlier: Earlier) -> Any:
+        """Which gaps between stamps a forecast passes over; None unless closing makes horizons more regular."""
+        ends, starts = (
+            np.concatenate(
+                [np.searchsorted(self.stamps, times.stamps)[times.coded.codes], self.stamps.searchsorted(old)]
+            )
+            for times, old in zip(self._columns, (earlier.ends, earlier.starts), strict=True)
+        )
+        always, if_closed = (np.unique(ticks[ends] - ticks[starts]) for ticks in (grid.slots, grid.ticks))
+        if len(if_closed) >= len(always) and (not grid.weekdays or np.array_equal(always, if_closed)):
+            return None
+        count = len(self.stamps)
+        return np.cumsum(np.bincount(starts, minlength=count) - np.bincount(ends, minlength=count))[:-1] > 0

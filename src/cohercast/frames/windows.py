@@ -125,10 +125,12 @@ class AtCutoffs(Windows):
 
     width = 1
 
-    def __init__(self, frame: Frame, series: Frame | None, models: Sequence[str]) -> None:
+    def __init__(self, frame: Frame, series: Frame | None, models: Sequence[str], freq: Any) -> None:
         ids, times, cutoffs = frame.coded(ID), frame.times(TIME), frame.times(CUTOFF)
         past_times = None if series is None else series.times(TIME)
-        self.timeline = timeline = Timeline(times, cutoffs, *([] if past_times is None else [past_times]))
+        self.timeline = timeline = Timeline(
+            times, cutoffs, *([] if past_times is None else [past_times]), freq=freq, forecasts=series is None
+        )
         order = np.argsort([str(name) for name in ids.distinct.to_pylist()])
         self.names, number, count = ids.distinct.take(order), np.argsort(order)[ids.codes], len(order)
         due, issued = timeline.positions(times), timeline.positions(cutoffs)
@@ -180,7 +182,7 @@ class AtCutoffs(Windows):
 
 
 def of_long(
-    frame: Frame, series: Frame | None, models: Sequence[str] | None, horizon: int | None, stride: int
+    frame: Frame, series: Frame | None, models: Sequence[str] | None, horizon: int | None, stride: int, freq: Any
 ) -> Windows:
     chosen = frame.models(models, required=False)
     if CUTOFF in frame.names:
@@ -188,13 +190,13 @@ def of_long(
             raise ValueError(
                 f"{frame.source} has a cutoff column, which gives the windows; leave horizon and stride out"
             )
-        return AtCutoffs(frame, series, chosen)
+        return AtCutoffs(frame, series, chosen, freq)
     if series is not None:
         raise ValueError(
             f"{frame.source} has no cutoff column, so its histories come from its own {TARGET!r}; leave series out"
         )
     ids, times = frame.coded(ID), frame.times(TIME)
-    timeline, order = Timeline(times), np.argsort([str(name) for name in ids.distinct.to_pylist()])
+    timeline, order = Timeline(times, freq=freq), np.argsort([str(name) for name in ids.distinct.to_pylist()])
     values, *forecasts = panels(
         frame, [TARGET, *chosen], timeline.positions(times), np.argsort(order)[ids.codes], [ID, TIME]
     )
@@ -203,7 +205,7 @@ def of_long(
 
 
 def of_wide(
-    frame: Frame, time: str, actual: str, forecasts: Sequence[str], horizon: int | None, stride: int
+    frame: Frame, time: str, actual: str, forecasts: Sequence[str], horizon: int | None, stride: int, freq: Any
 ) -> Windows:
     """`actual` and `forecasts` are the prefixes of the columns that hold each."""
     others = tuple(prefix for prefix in forecasts if not actual.startswith(prefix))
@@ -212,7 +214,7 @@ def of_wide(
     if not names:
         raise ValueError(f"{frame.source} has no column of numbers" + f" that starts with {actual!r}" * bool(actual))
     times = frame.times(time)
-    timeline = Timeline(times)
+    timeline = Timeline(times, freq=freq)
     ticks, wanted = timeline.positions(times), [prefix + name for prefix in (actual, *forecasts) for name in names]
     values, *predicted = np.hsplit(np.hstack(panels(frame, wanted, ticks, 0 * ticks, [time])), 1 + len(forecasts))
     named = {prefix.strip("_-. ") or prefix: series for prefix, series in zip(forecasts, predicted, strict=True)}

@@ -184,3 +184,7 @@ def _naming(path: Path) -> Iterator[None]:
         elif "sniffing" in text:
             text = "its separators or quotes are not the same throughout; or it needs --encoding"
         raise ValueError(f"{path} cannot be used: {text[:300]}") from None
+    except RuntimeError as error:
+        if "interrupted" in str(error):  # DuckDB's form of Ctrl-C
+            raise KeyboardInterrupt from None
+        raise

@@ -347,6 +347,24 @@ def _(nodes):
         yield Contender("one online tick, window=365", partial(r.step, base[2], observed[2]), 1)
 
 
+@row("mint_shrink's variances, 4,354 nodes, {:,} rows", "row", [(500,), (1825,)])
+def _(rows):
+    h = BATCHES[4354]()
+    base, _, outcome = synthetic.stream(h, rows)
+    fit = partial(cc.reconcile, base[0], h, residuals=outcome - base)
+    yield Contender("cohercast", lambda: fit().variance, rows)
+    yield Contender("floor: the fit", fit, rows)
+
+
+@row("frames, mint_shrink with intervals, 31 nodes, {:,} cutoffs", "cutoff", [(1000,), (5000,)])
+def _(cutoffs):
+    h = cc.Hierarchy.from_matrix(DAY.aggregation_matrix, DAY.nodes)
+    frame, series = synthetic.cross_validation(h, cutoffs, 12)
+    means = partial(cc.frames.reconcile, frame, h, fitted=series.assign(m=series["y"] + noise(len(series))))
+    yield Contender("cohercast", partial(means, level=[90]), cutoffs)
+    yield Contender("floor: fitting the means", means, cutoffs)
+
+
 @row("frames, mint_shrink, 555 nodes", "call")
 def _():
     from hierarchicalforecast.core import HierarchicalReconciliation

@@ -1,5 +1,8 @@
+from functools import partial
+
 import numpy as np
 import pytest
+import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cohercast as cc
@@ -21,6 +24,12 @@ LEAST_SQUARES = ["ols", "wls_struct", "wls_var", "wls_level", "mint_cov", "mint_
 def case(h, rows=60):
     base, _, outcome = stream(h, rows + 4)
     return base[:4], (outcome - base)[4:]
+
+
+def constraint_form(h, covariance):
+    """The projection for a covariance that may be singular."""
+    c = scipy.linalg.null_space(h.summing_matrix.toarray().T).T
+    return np.eye(len(covariance)) - covariance @ c.T @ np.linalg.solve(c @ covariance @ c.T, c)
 
 
 def covariance_of(method, h, e):
@@ -47,23 +56,37 @@ def test_every_method_is_generalised_least_squares(shape, method, isa):
     f = cc.reconcile(base, h, method, e)
     assert_close(f.mean, base @ projection.T)
     assert_close(cc.reconcile(base, h, covariance).mean, f.mean)
-    expected = projection @ (covariance if method == "mint_shrink" else e.T @ e / len(e)) @ projection.T
+    errors, refit = e @ projection.T, partial(twins.gls_projection, h)
+    if method == "mint_shrink":
+        errors = twins.held_out_errors(e, refit)
+    elif method == "mint_cov":
+        errors = twins.held_out_errors(
+            e, partial(constraint_form, h), False, size=(400 - len(h.nodes) + len(h.leaves)) // 5
+        )
+    expected = errors.T @ errors / len(e)
     assert_close(f.covariance(), expected)
     assert_close(f.variance[0], expected.diagonal())
     assert_close(f.interval(0.95)[1], f.mean + 1.959963984540054 * np.sqrt(expected.diagonal()))
 
 
+@pytest.mark.parametrize("center", [False, True])
 @pytest.mark.parametrize("shape", ["tree", "sparse"])
-def test_fixed_nodes_solve_the_constrained_problem(shape):
+def test_fixed_nodes_solve_the_constrained_problem(shape, center):
     h = SHAPES[shape]
     base, e = case(h)
-    fixed, summing, covariance = [0, 1, len(h.nodes) - 1], h.summing_matrix.toarray(), twins.shrunk_covariance(e)[0]
-    weighted = np.linalg.solve(covariance, summing).T
-    system = np.block([[weighted @ summing, summing[fixed].T], [summing[fixed], np.zeros((3, 3))]])
-    projection = summing @ np.linalg.solve(system, np.vstack([weighted, np.eye(len(h.nodes))[fixed]]))[:-3]
-    f = cc.reconcile(base, h, residuals=e, fixed=[h.nodes[i] for i in fixed])
-    assert_close(f.mean, base @ projection.T)
-    assert_close(f.variance[0], (projection @ covariance @ projection.T).diagonal())
+    fixed, summing = [0, 1, len(h.nodes) - 1], h.summing_matrix.toarray()
+
+    def projection(covariance):
+        weighted = np.linalg.solve(covariance, summing).T
+        system = np.block([[weighted @ summing, summing[fixed].T], [summing[fixed], np.zeros((3, 3))]])
+        return summing @ np.linalg.solve(system, np.vstack([weighted, np.eye(len(h.nodes))[fixed]]))[:-3]
+
+    names, centred = [h.nodes[i] for i in fixed], e - center * e.mean(axis=0)
+    f = cc.reconcile(base, h, residuals=e, center=center, fixed=names)
+    assert_close(f.mean, base @ projection(twins.shrunk_covariance(centred)[0]).T)
+    assert_close(f.variance[0], (twins.held_out_errors(e, projection, center=center) ** 2).sum(axis=0) / (60 - center))
+    given = np.diag(e.var(axis=0))
+    assert_close(cc.reconcile(base, h, given, fixed=names).variance[0], (projection(given) ** 2) @ given.diagonal())
 
 
 def test_fixed_nodes_may_be_redundant_but_not_contradictory():
@@ -125,10 +148,10 @@ def test_samples_bootstrap_and_paths_are_coherent():
     assert_coherent(TREE, samples)
     assert_close(np.cov(samples[:, 2].T), f.covariance(), 0.03)
     assert_close(fitted.apply(paths).mean, paths)
-    reconciled_errors = fitted.apply(e).mean
+    reconciled_errors = twins.held_out_errors(e, partial(twins.gls_projection, TREE))
     for path in paths - f.mean:  # each is a run of consecutive rows
         start = abs(reconciled_errors - path[0]).sum(axis=1).argmin()
-        assert_close(path, reconciled_errors[start : start + 4])
+        assert_close(path, reconciled_errors.take(range(start, start + 4), axis=0, mode="wrap"))
 
 
 def test_a_fit_keeps_no_hold_on_the_callers_residuals():
@@ -230,4 +253,5 @@ def test_variances_from_far_more_rows_than_nodes(rng):
     covariance, _ = twins.shrunk_covariance(residuals)
     projection = twins.gls_projection(TREE, covariance)
     variance = cc.reconcile(np.ones(8), TREE, residuals=residuals).variance
-    assert_allclose(variance, np.diag(projection @ covariance @ projection.T), rtol=1e-9)
+    # Held out, they are larger by about twice the 3 weights' share of the rows.
+    assert_allclose(variance / ((residuals @ projection.T) ** 2).mean(axis=0), 1 + 6e-5, rtol=0, atol=4e-5)

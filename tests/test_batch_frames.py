@@ -3,11 +3,17 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.signal import lfilter
+from scipy.special import ndtri
 
 import cohercast as cc
 from benches.synthetic import TREE, stream
 from cohercast.cli import main
+from cohercast.reconciliation.batch.growth import growth
+
+PAIR = cc.Hierarchy.from_edges({"total": ["a", "b"]})
+WIDE = cc.Hierarchy.from_matrix(np.ones((1, 600)))
 
 
 def long(h, first, **columns):
@@ -35,3 +41,126 @@ def test_quantiles_are_named_in_percent_in_frames_and_files(tmp_path):
     written = pd.read_csv(paths["output"])
     assert list(written.columns[3:]) == ["m/ols", "m/ols-q-2.5"]
     assert_allclose(written["m/ols-q-2.5"], out["m/ols-q-2.5"])
+
+
+def backtest(h, values, forecast, cutoffs, horizons):
+    """(frame, fitted) for a model whose `forecast(cutoff, steps)` gives every node."""
+    parts = (
+        long(h, cutoff + steps, y=values[[cutoff + steps]], m=[forecast(cutoff, steps)]).assign(cutoff=cutoff)
+        for cutoff in cutoffs
+        for steps in horizons
+    )
+    fitted = long(h, 1, y=values[1:], m=[forecast(t, 1) for t in range(len(values) - 1)])
+    return pd.concat(parts, ignore_index=True), fitted
+
+
+def widths(out, method="mint_shrink", level=95):
+    return out[f"m/{method}-hi-{level}"] - out[f"m/{method}-lo-{level}"]
+
+
+def held(out, method="mint_shrink", level=95):
+    return out["y"].between(out[f"m/{method}-lo-{level}"], out[f"m/{method}-hi-{level}"])
+
+
+@pytest.mark.parametrize("horizons", [range(1, 13), [1, 6, 12]])
+@pytest.mark.parametrize("kind", ["walk", "noise", "drifting walk", "seasonal walk", "seasonal noise"])
+def test_widths_follow_the_horizon_from_one_step_fitted_values(kind, horizons, rng):
+    shocks, time = rng.normal(size=(213, 600)), np.arange(213)[:, None] + np.zeros(600)
+    random = WIDE.aggregate(shocks.cumsum(axis=0) + 0.5 * time * ("drifting" in kind) if "walk" in kind else shocks)
+    season = WIDE.aggregate(5 * np.sin(time * np.pi / 6) * ("seasonal" in kind) - 1000)
+    frame, fitted = backtest(
+        WIDE, season + random, lambda t, steps: season[t + steps] + random[t] * ("walk" in kind), [200], horizons
+    )
+    out = cc.frames.reconcile(frame, WIDE, fitted=fitted[fitted["ds"] <= 200], level=[95])
+    assert_allclose(held(out).groupby(out["ds"]).mean(), 0.95, atol=0.035)
+
+
+@pytest.mark.parametrize("frequency", ["B", "MS", "h"])
+def test_horizons_are_steps_of_any_calendar_with_or_without_a_cutoff(frequency, rng):
+    walks = TREE.aggregate(rng.normal(size=(73, 5)).cumsum(axis=0))
+    frame, fitted = backtest(TREE, walks, lambda t, _: walks[t], [60], range(1, 13))
+    expected = widths(cc.frames.reconcile(frame, TREE, fitted=fitted, level=[95]))
+    times = pd.date_range("2020-01-01", periods=73, freq=frequency)
+    frame, fitted = frame.assign(ds=times[frame["ds"]]), fitted.assign(ds=times[fitted["ds"]])[: 60 * 8]
+    issued = times[61] - pd.Timedelta("1min")
+    for ahead in (frame.assign(cutoff=times[60]), frame.assign(cutoff=issued), frame.drop(columns="cutoff")):
+        assert_allclose(widths(cc.frames.reconcile(ahead, TREE, fitted=fitted, level=[95])), expected)
+
+
+def test_growth_of_an_autoregression_with_gaps(rng):
+    shocks = rng.normal(size=(1000, 200))
+    values = lfilter([1], [1, -1.5, 0.6], shocks, axis=0) + 1e6
+    values[rng.random(values.shape) < 0.1] = np.nan
+    expected = np.cumsum(lfilter([1], [1, -1.5, 0.6], np.eye(8)[0]) ** 2)
+    assert_allclose(growth(values, shocks + 0 * values, np.arange(1, 9)).mean(axis=1), expected, rtol=0.08)
+
+
+@pytest.mark.parametrize("method", ["mint_shrink", "bottom_up", "top_down"])
+def test_earlier_cutoffs_errors_set_the_widths_and_later_values_do_not(method, rng):
+    values = TREE.aggregate(rng.normal(50, 1, (700, 5)))
+    frame = pd.concat(
+        long(TREE, 100, y=values[100:], m=values[100:] + steps * rng.normal(size=(600, 8))).assign(
+            cutoff=lambda f, steps=steps: f["ds"] - steps
+        )
+        for steps in (1, 4)
+    ).reset_index(drop=True)
+    fitted = long(TREE, 0, y=values, m=values + 0.5 * rng.normal(size=values.shape))  # overfitted
+
+    def run(frame, fitted):
+        return cc.frames.reconcile(frame, TREE, method=method, fitted=fitted, level=[95])
+
+    out = run(frame, fitted)
+    late = out[out["cutoff"] > 300]
+    assert_allclose(held(late, method).groupby(late["ds"] - late["cutoff"]).mean(), 0.95, atol=0.025)
+    assert_array_equal(widths(run(frame.drop(columns="y"), fitted), method), widths(out, method))
+    changed = run(*(f.assign(y=f["y"].where(f["ds"] <= 400, -7 * f["y"])) for f in (frame, fitted)))
+    early = out["cutoff"] <= 400
+    assert_array_equal(widths(changed, method)[early], widths(out, method)[early])
+    assert (widths(changed, method) > widths(out, method))[out["cutoff"] > 410].all()
+
+
+@pytest.mark.parametrize(("total", "half", "expected"), [(9, 3, 18**0.5), (9, 5, 5), (9, 50, 6), (30, 3, 6)])
+def test_bottom_up_needs_only_the_base_intervals(total, half, expected):
+    base, halves = np.array([[total, 4.0, 5.0]]), np.array([half, 3, 3])
+    frame = long(PAIR, 0, **{"m": base, "m-lo-80": base - halves, "m-hi-80": base + halves})
+    out = cc.frames.reconcile(frame, PAIR, method="bottom_up", level=[80])
+    assert_allclose(widths(out, "bottom_up", 80) / 2, [expected, 3, 3])
+    with pytest.raises(ValueError, match="no fitted values, which intervals need unless"):
+        cc.frames.reconcile(frame.drop(columns="m-lo-80"), PAIR, method="bottom_up", level=[80])
+
+
+def test_counts_get_no_negative_bounds_until_they_have_been_negative(rng):
+    counts = PAIR.aggregate(rng.poisson(0.3, (60, 2)))
+    counts[50] = PAIR.aggregate([-1, 1])
+    frame, fitted = backtest(PAIR, counts, lambda *_: np.array([0.7, 0.3, 0.3]), [45, 55], [1, 2])
+    lower = cc.frames.reconcile(frame, PAIR, fitted=fitted, level=[95])["m/mint_shrink-lo-95"]
+    assert_array_equal(np.sign(lower), -1 * ((frame["unique_id"] == "a") & (frame["cutoff"] == 55)))
+
+
+def test_a_method_needs_values_only_for_the_nodes_that_it_reads(rng):
+    walks = TREE.aggregate(rng.normal(size=(204, 5)).cumsum(axis=0) - 100)
+    frame, fitted = backtest(TREE, walks, lambda t, _: walks[t], [200], [1, 2, 3])
+    full = cc.frames.reconcile(frame, TREE, method="bottom_up", fitted=fitted, level=[95])
+    frame.loc[~frame["unique_id"].isin(TREE.leaves), "m"] = np.nan
+    out = cc.frames.reconcile(
+        frame, TREE, method="bottom_up", fitted=fitted[fitted["unique_id"].isin(TREE.leaves)], level=[95]
+    )
+    assert_array_equal(out["m/bottom_up"], full["m/bottom_up"])
+    assert_allclose(widths(out, "bottom_up"), widths(full, "bottom_up"), rtol=0.1)
+
+
+def test_a_far_quantile_is_the_gaussians(rng):
+    frame, fitted = long(PAIR, 30, m=[[-9.0, -4, -5]]), long(PAIR, 0, y=-np.ones((30, 3)), m=rng.normal(size=(30, 3)))
+    mean, far, near = cc.frames.reconcile(frame, PAIR, fitted=fitted, quantiles=[1e-40, 0.1]).iloc[0, 3:]
+    assert (far - mean) / (near - mean) == pytest.approx(ndtri(1e-40) / ndtri(0.1))
+
+
+def test_uneven_times_are_named_unless_each_is_declared_a_step(rng):
+    walks = TREE.aggregate(rng.normal(size=(64, 5)).cumsum(axis=0))
+    frame, fitted = backtest(TREE, walks, lambda t, _: walks[t], [60], [1, 2, 3])
+    expected = widths(cc.frames.reconcile(frame, TREE, fitted=fitted, level=[95]))
+    times = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(1, 10**6, 64).cumsum(), "s")
+    frame, fitted = frame.assign(ds=times[frame["ds"]], cutoff=times[60]), fitted.assign(ds=times[fitted["ds"]])
+    with pytest.raises(ValueError, match="give the step of time with freq"):
+        cc.frames.reconcile(frame, TREE, fitted=fitted, level=[95])
+    assert_allclose(widths(cc.frames.reconcile(frame, TREE, fitted=fitted, level=[95], freq="irregular")), expected)

@@ -52,6 +52,19 @@ def gls_projection(hierarchy, covariance):
     return summing @ np.linalg.solve(weighted @ summing, weighted)
 
 
+def held_out_errors(residuals, projection, shrink=True, center=False, size=None):
+    """Each fold of the residuals, through `projection` of a covariance that is built anew without it."""
+    rows = residuals - center * residuals.mean(axis=0)
+    intensity, size = shrunk_covariance(rows)[1] if shrink else 0, size or min(len(rows) // 5, 128)
+    parts = []
+    for first in range(0, len(rows), size):
+        rest = np.delete(rows, slice(first, first + size), axis=0)
+        rest = rest - center * rest.mean(axis=0)
+        covariance = intensity * np.diag((rows**2).sum(axis=0)) + (1 - intensity) * rest.T @ rest
+        parts.append(rows[first : first + size] @ projection(covariance).T)
+    return np.vstack(parts)
+
+
 def nonnegative_gls(hierarchy, covariance, base):
     summing, whiten = hierarchy.summing_matrix.toarray(), np.linalg.inv(np.linalg.cholesky(covariance))
     return summing @ scipy.optimize.nnls(whiten @ summing, whiten @ base, maxiter=10**5)[0]

@@ -14,7 +14,8 @@ from cohercast.predictability.bands import Bands
 from cohercast.predictability.extensions import RandomFourierFeatures, score_multivariate, score_nonlinear
 from cohercast.predictability.results import CrossSpectra, ModelScores, Scores
 from cohercast.predictability.scoring import scan, score, welch
-from cohercast.reconciliation.batch.reconciler import BatchForecast, BatchReconciler, fit, reconcile
+from cohercast.reconciliation.batch.forecast import BatchForecast
+from cohercast.reconciliation.batch.reconciler import BatchReconciler, fit, reconcile
 from cohercast.reconciliation.forecast import Forecast
 from cohercast.reconciliation.online.reconciler import OnlineReconciler
 from cohercast.reconciliation.online.settings import Prior

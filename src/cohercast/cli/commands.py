@@ -12,8 +12,8 @@ import cohercast as cc
 from cohercast._files import replacing
 from cohercast.cli import PIPE_CLOSED
 from cohercast.predictability.bands import BandsLike
+from cohercast.reconciliation.batch.methods import METHODS
 from cohercast.reconciliation.batch.proportions import RULES
-from cohercast.reconciliation.batch.reconciler import METHODS
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
@@ -108,6 +108,7 @@ def cli(context: click.Context) -> None:
 @click.option("--strength", callback=_number_or_name, help="Online: pseudo-observations, or mint. [default: auto]")
 @click.option("--window", type=int, help="Online: learn from this many rows alone, for very large hierarchies.")
 @click.option("--fitted", type=_INPUT, help="Batch: a table of unique_id, ds, y and each model's fitted values.")
+@click.option("--freq", help="The step of time, such as 15min, D, B or MS. [default: as the times show]")
 @click.option("--proportions", type=click.Choice(RULES), help="For top_down and middle_out.")
 @click.option("--middle-level", help="The level that middle_out keeps.")
 @_file_options

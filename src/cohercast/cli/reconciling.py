@@ -33,7 +33,7 @@ def run(
 ) -> None:
     dialect, report = shared.take_dialect(options), options.pop("report")
     state, actuals, fitted = (options.pop(name) for name in ("state", "actuals", "fitted"))
-    split = {name: options.pop(name) for name in ("proportions", "middle_level")}
+    split = {name: options.pop(name) for name in ("proportions", "middle_level", "freq")}
     nonnegative = options.pop("nonnegative") or None
     shared.check_outputs([forecasts, hierarchy, actuals, fitted], [output, state, report])
     shared.require_ending(output, ".csv", ".parquet")

@@ -1,64 +1,22 @@
 """Batch reconciliation of a long frame."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-from cohercast._checks import Floats, Integers, refuse_dense
-from cohercast.frames import hierarchies
-from cohercast.frames.columns import (
-    CUTOFF,
-    ID,
-    PANEL_LIMIT,
-    TARGET,
-    TIME,
-    Frame,
-    Row,
-    quantile_suffixes,
-    require_one_kind,
-)
+from cohercast._checks import Floats, first_index
+from cohercast.frames import aligned, hierarchies
+from cohercast.frames.aligned import Aligned, Stretch
+from cohercast.frames.columns import TARGET, TIME, Frame, quantile_suffixes
 from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.batch.proportions import RULES
-from cohercast.reconciliation.batch.reconciler import NEED_RESIDUALS, fit
+from cohercast.reconciliation.batch import growth
+from cohercast.reconciliation.batch.forecast import floored, gaussian_quantile
+from cohercast.reconciliation.batch.methods import choose
+from cohercast.reconciliation.batch.reconciler import BatchReconciler
 from cohercast.reconciliation.forecast import Forecast, gaussian
 
-
-class Aligned:
-    """A long frame as (rows, nodes), with one row for each cutoff and time, in that order."""
-
-    def __init__(self, frame: Frame, hierarchy: Hierarchy) -> None:
-        self.frame, self.times = frame, frame.times(TIME)
-        self.cutoffs = frame.times(CUTOFF) if CUTOFF in frame.names else None
-        stamps, key = np.sort(self.times.stamps), np.argsort(np.argsort(self.times.stamps))[self.times.coded.codes]
-        self.time, self.cutoff, row = stamps, None, key
-        if self.cutoffs is not None:
-            require_one_kind(self.times, self.cutoffs)
-            cutoffs = np.sort(self.cutoffs.stamps)
-            key += np.searchsorted(cutoffs, self.cutoffs.stamps)[self.cutoffs.coded.codes] * len(stamps)
-            pairs, row = np.unique(key, return_inverse=True)
-            self.time, self.cutoff = stamps[pairs % len(stamps)], cutoffs[pairs // len(stamps)]
-        self.shape = (len(self.time), len(hierarchy.nodes))
-        refuse_dense(f"{frame.source}, aligned,", self.shape[0] * self.shape[1], "split it", PANEL_LIMIT)
-        self.cells = row * self.shape[1] + frame.nodes(hierarchy, hierarchy.nodes)
-        frame.refuse_repeats(self.cells, self.shape[0] * self.shape[1], [ID, CUTOFF, TIME])
-
-    def values(self, column: str) -> Floats:
-        array = np.full(self.shape, np.nan)
-        array.reshape(-1)[self.cells] = self.frame.numbers(column)
-        return array
-
-    def stated_variance(self, model: str) -> Floats:
-        """What a model's own intervals imply if they are Gaussian; NaN where it has none, or none of any width."""
-        if (interval := self.frame.widest_interval(model)) is None:
-            return np.broadcast_to(np.nan, self.shape)
-        level, lower, upper = interval
-        deviation = (self.values(upper) - self.values(lower)) / (2 * NormalDist().inv_cdf(0.5 + level / 200))
-        return np.where(deviation > 0, deviation**2, np.nan)
-
-    def label(self, row: Row, column: str) -> Any:
-        return self.frame.coded(column).label(int((self.cells // self.shape[1] == row).argmax()))
+_STALE = 1 / 16  # the share of new residuals at which variances are worked out again
 
 
 def reconcile(
@@ -72,6 +30,7 @@ def reconcile(
     middle_level: str | None = None,
     *,
     quantiles: Iterable[float] | None = None,
+    freq: Any = None,
     **options: Any,
 ) -> Any:
     """Add a column ``model/method`` for each model, and ``model/method-lo-80`` and so on for each level.
@@ -83,14 +42,16 @@ def reconcile(
     fitted : data frame of ``unique_id``, ``ds``, ``y`` and each model's fitted values, optional
         Gives the residuals and the history. Only rows from before the forecasts, or up to their cutoff, are used.
     level : list of percentages, optional
-        Intervals widen with the horizon as the model's own do, if `frame` has any, such as ``model-lo-80`` and
-        ``model-hi-80``. Otherwise every horizon gets the residuals' width.
+        Intervals need `fitted`, or the model's own in `frame`, such as ``model-lo-80`` and ``model-hi-80``. They widen
+        with the horizon as those do, or else as the errors of earlier cutoffs and the series' own changes do.
     quantiles : list of numbers between 0 and 1, optional
         Adds ``model/method-q-10`` for 0.1, and so on.
+    freq : str or int, optional
+        The step of time, in which intervals count the horizon. By default as the times show.
     middle_level : str, optional
         The level that middle_out keeps. `options` go to `cohercast.fit`.
     """
-    options |= {"middle_level": middle_level}
+    options |= {"middle_level": middle_level, "freq": freq}
     past = None if fitted is None else Frame.of(fitted, "fitted")
     reconciled = Reconciled(Frame.of(frame, "frame"), hierarchies.hierarchy(S_df, tags), method, past, models, options)
     return reconciled.frame(quantile_suffixes(level, quantiles))
@@ -106,74 +67,119 @@ class Reconciled:
         models: Sequence[str] | None,
         options: dict[str, Any],
     ) -> None:
-        self._hierarchy, self._method, self.models = hierarchy, method, frame.models(models)
-        self._options = {"level" if name == "middle_level" else name: value for name, value in options.items()}
-        self._ahead, self._past = Aligned(frame, hierarchy), None if fitted is None else Aligned(fitted, hierarchy)
-        self._history = None if self._past is None else self._past.values(TARGET)
+        options = {"level" if name == "middle_level" else name: value for name, value in options.items()}
+        self._given_history, self._freq = options.pop("history", None), options.pop("freq", None)
+        self._method, self.models = choose(hierarchy, method, **options), frame.models(models)
+        self._ahead = Aligned(frame, hierarchy, hierarchy.nodes)
+        read = [hierarchy.nodes[node] for node in np.flatnonzero(~self._method.unread).tolist()]
+        self._past = None if fitted is None else Aligned(fitted, hierarchy, read)
+        if fitted is not None:
+            fitted.column(TARGET)  # refuses a frame without it
 
     def frame(self, quantiles: Mapping[str, float]) -> Any:
         """The forecasts' frame, with each model's mean and a column for each suffix and quantile."""
-        columns = {}
+        columns, cells = {}, self._ahead.cells
+        never_negative = bool(quantiles) and aligned.never_negative(self._ahead, self._past)
         for model in self.models:
-            forecast = self._forecast(model, bool(quantiles))
-            for suffix in ("", *quantiles):
-                values = forecast.quantile(quantiles[suffix]) if suffix else forecast.mean
-                columns[f"{model}/{self._method}{suffix}"] = values.reshape(-1)[self._ahead.cells]
+            name, (mean, variance) = f"{model}/{self._method.name}", self._forecast(model, bool(quantiles))
+            columns[name] = mean.reshape(-1)[cells]
+            floor = self._method.options.nonnegative or (bool(quantiles) and floored(mean, variance, never_negative))
+            for suffix, q in quantiles.items():
+                columns[name + suffix] = gaussian_quantile(mean, variance, q, floor).reshape(-1)[cells]
         return self._ahead.frame.with_columns(columns)
 
     def of_model(self, model: str) -> tuple[Forecast, Floats, Floats]:
         """(forecast, base, outcome)"""
-        outcome = (
-            self._ahead.values(TARGET) if TARGET in self._ahead.frame.names else np.full(self._ahead.shape, np.nan)
+        with_variance = self._past is not None or self._ahead.frame.widest_interval(model) is not None
+        forecast = gaussian(
+            self._method.hierarchy, *self._forecast(model, with_variance), self._method.options.nonnegative
         )
-        return self._forecast(model, self._past is not None), self._ahead.values(model), outcome
+        return forecast, self._ahead.values(model), self._ahead.actual
 
-    def _forecast(self, model: str, with_variance: bool) -> Forecast:
-        """One result for all cutoffs, each fitted on what was known by then."""
-        ahead, past, hierarchy = self._ahead, self._past, self._hierarchy
-        base, inputs = ahead.values(model), {}
-        if self._history is not None and self._options.get("proportions", RULES[0]) != RULES[0]:
-            inputs["history"] = self._history
-        for row, node in np.argwhere(np.isnan(base)):
+    def _forecast(self, model: str, with_variance: bool) -> tuple[Floats, Floats]:
+        """(mean, variance) for all cutoffs, each fitted on what was known by then."""
+        method, past, base = self._method, self._past, self._base(model)
+        stated = self._ahead.stated_variance(model) if with_variance else None
+        if past is not None and model in past.frame.names:
+            residuals = past.actual - past.values(model)
+            if with_variance:
+                return self._with_residuals(base, residuals, stated, past)
+        elif "residuals" in method.inputs:
+            raise ValueError(f"the model {model!r} has no fitted values, which {method.name} needs")
+        elif with_variance and stated is None:
             raise ValueError(
-                f"{ahead.frame.source}, column {model!r} has no forecast of {hierarchy.nodes[node]!r} for "
-                f"{ahead.label(row, TIME)}; batch methods need every node's"
+                f"the model {model!r} has no fitted values, which intervals need unless it has its own, such as "
+                f"{model}-lo-80 and {model}-hi-80"
             )
-        if with_variance or self._method in NEED_RESIDUALS:
-            if past is None or self._history is None or model not in past.frame.names:
-                needs = "intervals need" if with_variance else f"{self._method} needs"
-                raise ValueError(f"the model {model!r} has no fitted values, which {needs}")
-            inputs["residuals"] = self._history - past.values(model)
-        mean, variance = np.empty(base.shape), np.full(base.shape, np.nan)
-        stated = ahead.stated_variance(model) if with_variance else None
-        for part, known in _without_leakage(ahead, past):
-            seen: Any = {name: values[known] for name, values in inputs.items()}
-            forecast = fit(hierarchy, self._method, **seen, **self._options).apply(base[part])
-            mean[part] = forecast.mean
+        else:
+            residuals = None
+        mean = np.empty(base.shape)
+        stretches = [Stretch(slice(None), slice(None))] if past is None else aligned.without_leakage(self._ahead, past)
+        self._fill(mean, base, residuals, stretches)
+        unknown = np.broadcast_to(np.nan, base.shape)
+        return mean, unknown if stated is None else growth.from_base_variance(method, mean, base, stated)
+
+    def _with_residuals(
+        self, base: Floats, residuals: Floats, stated: Floats | None, past: Aligned
+    ) -> tuple[Floats, Floats]:
+        ahead, stretches = self._ahead, aligned.without_leakage(self._ahead, past)
+        mean, variance, horizons = np.empty(base.shape), np.empty(base.shape), aligned.horizons(ahead, past, self._freq)
+        by_model = np.zeros(base.shape, bool)  # where the model's own intervals give the growth
+        for group in _while_fresh(stretches, past):
+            rows, known = slice(group[0].rows.start, group[-1].rows.stop), group[0].known
+            forecast = self._fit(residuals, known).apply(base[rows])
+            mean[rows] = forecast.mean
+            if self._method.inputs:
+                self._fill(mean, base, residuals, group[1:])
+            one_step = growth.column_means(residuals[known] ** 2)
+            if self._method.options.center:
+                one_step = np.maximum(one_step - growth.column_means(residuals[known]) ** 2, 0)
+            ratio = np.ones(forecast.mean.shape)
             if stated is not None:
-                variance[part] = forecast._variance_given(stated[part])
-        return gaussian(hierarchy, mean, variance, bool(self._options.get("nonnegative")))
+                by_model[rows] = (stated[rows] > 0) & (one_step > 0)
+                np.divide(stated[rows], one_step, out=ratio, where=by_model[rows])
+            if not (by_model[rows] | (one_step == 0)).all():
+                np.copyto(
+                    ratio, growth.growth(past.actual[known], residuals[known], horizons[rows]), where=~by_model[rows]
+                )
+            variance[rows] = forecast.variance * growth.for_all_nodes(ratio, one_step)
+        errors = aligned.outcomes(ahead, past) - mean
+        learned = growth.with_earlier_errors(variance, errors, horizons, ahead.issued, ahead.time)
+        return mean, np.where(by_model, variance, learned)
+
+    def _fill(self, mean: Floats, base: Floats, residuals: Floats | None, stretches: list[Stretch]) -> None:
+        if not self._method.inputs:  # one fit serves all
+            stretches = [Stretch(slice(None), slice(None))]
+        for rows, known in stretches:
+            needed = residuals if "residuals" in self._method.inputs else None
+            mean[rows] = self._fit(needed, known).apply(base[rows]).mean
+
+    def _fit(self, residuals: Floats | None, known: slice) -> BatchReconciler:
+        history = self._given_history
+        if history is None and self._past is not None and "history" in self._method.inputs:
+            history = self._past.actual[known]
+        return BatchReconciler(self._method, None if residuals is None else residuals[known], history)
+
+    def _base(self, model: str) -> Floats:
+        ahead, method, base = self._ahead, self._method, self._ahead.values(model)
+        if (lacking := np.isnan(base) & ~method.unread).any():
+            row, node = first_index(lacking)
+            raise ValueError(
+                f"{ahead.frame.source}, column {model!r} has no forecast of {method.hierarchy.nodes[node]!r} for "
+                f"{ahead.label(row, TIME)}, which {method.name} needs"
+            )
+        return base
 
 
-def _without_leakage(ahead: Aligned, past: Aligned | None) -> Iterator[tuple[slice, slice | Integers]]:
-    """Stretches of forecasts, each with the rows of fitted values that it may use."""
-    if past is None:
-        yield slice(None), slice(None)
-        return
-    require_one_kind(ahead.times, past.times)
-    if ahead.cutoff is None:
-        latest = True if past.cutoff is None else past.cutoff == past.cutoff[-1]
-        if not len(known := np.flatnonzero(latest & (past.time < ahead.time[0]))):
-            raise ValueError(f"{past.frame.source} has 0 rows before the first forecast, for {ahead.label(0, TIME)}")
-        yield slice(None), known
-        return
-    if past.cutoff is None:
-        first, last = np.zeros(len(ahead.cutoff), int), np.searchsorted(past.time, ahead.cutoff, side="right")
-    else:  # each cutoff has fitted values of its own
-        first, last = (np.searchsorted(past.cutoff, ahead.cutoff, side=side) for side in ("left", "right"))
-    starts = np.flatnonzero(np.diff(last, prepend=-1) | np.diff(first, prepend=-1))
-    for start, stop in zip(starts, [*starts[1:], len(first)], strict=True):
-        known = first[start] + np.flatnonzero(past.time[first[start] : last[start]] <= ahead.cutoff[start])
-        if not len(known):
-            raise ValueError(f"{past.frame.source} has 0 rows for the cutoff {ahead.label(start, CUTOFF)}")
-        yield slice(start, stop), known
+def _while_fresh(stretches: list[Stretch], past: Aligned) -> Iterator[list[Stretch]]:
+    """Runs of stretches that add few residuals to their first one's, so that all runs together take linear time."""
+    group: list[Stretch] = []
+    for stretch in stretches:
+        if group:
+            first, times = group[0].known, past.time[stretch.known]
+            new = len(times) - np.searchsorted(times, past.time[first.stop - 1], side="right")
+            if new >= _STALE * (first.stop - first.start):
+                yield group
+                group = []
+        group.append(stretch)
+    yield group

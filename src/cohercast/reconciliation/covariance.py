@@ -38,40 +38,45 @@ def diagonal_only(variances: Floats) -> Covariance:
     return Covariance(positive(variances), np.zeros((0, len(variances))))
 
 
-def sample_covariance(residuals: Residuals) -> Covariance:
-    return Covariance(np.zeros(len(residuals.variances)), residuals.rows, 1 / residuals.divisor)
+def sample_covariance(rows: Floats, divisor: int) -> Covariance:
+    return Covariance(np.zeros(rows.shape[1]), rows, 1 / divisor)
 
 
-def estimate(method: str, hierarchy: Hierarchy, residuals: Residuals | None) -> tuple[Covariance, float | None]:
-    """The W that a least-squares method stands on, and its shrinkage intensity if it has one."""
-    if method == "ols":
-        return diagonal_only(np.ones(len(hierarchy.nodes))), None
-    if method == "wls_struct":  # the variances if the leaves' errors were alike and independent
-        a, variances = hierarchy._fastest_matrix, np.ones(len(hierarchy.nodes))
-        variances[hierarchy.positions[: a.shape[0]]] = (a * a).sum(axis=1)
-        return diagonal_only(variances), None
-    if residuals is None:
-        raise ValueError(f"{method} needs residuals, (rows, nodes); without them use ols, wls_struct or bottom_up")
-    if method == "wls_var":
-        return diagonal_only(residuals.variances), None
-    if method == "wls_level":
-        level = hierarchy.level_index
-        counts = np.ones(len(level)) if residuals.counts is None else residuals.counts
-        return diagonal_only(
-            (np.bincount(level, counts * residuals.variances) / np.bincount(level, counts))[level]
-        ), None
-    if method == "mint_cov":
-        aggregates = hierarchy.aggregation_matrix.shape[0]
-        if residuals.divisor <= aggregates:
-            raise ValueError(
-                f"{len(residuals.rows)} rows of residuals cannot give mint_cov a covariance for {aggregates} "
-                "aggregates; use mint_shrink"
-            )
-        return sample_covariance(residuals), None
-    intensity = shrinkage_intensity(residuals)
-    diagonal = intensity * positive(residuals.variances)
+def identity(hierarchy: Hierarchy) -> Covariance:
+    return diagonal_only(np.ones(len(hierarchy.nodes)))
+
+
+def structural(hierarchy: Hierarchy) -> Covariance:
+    """The variances if the leaves' errors were alike and independent."""
+    a, variances = hierarchy._fastest_matrix, np.ones(len(hierarchy.nodes))
+    variances[hierarchy.positions[: a.shape[0]]] = (a * a).sum(axis=1)
+    return diagonal_only(variances)
+
+
+def by_node(_hierarchy: Hierarchy, residuals: Residuals) -> Covariance:
+    return diagonal_only(residuals.variances)
+
+
+def by_level(hierarchy: Hierarchy, residuals: Residuals) -> Covariance:
+    level = hierarchy.level_index
+    counts = np.ones(len(level)) if residuals.counts is None else residuals.counts
+    return diagonal_only((np.bincount(level, counts * residuals.variances) / np.bincount(level, counts))[level])
+
+
+def unshrunk(hierarchy: Hierarchy, residuals: Residuals) -> Covariance:
+    aggregates = hierarchy.aggregation_matrix.shape[0]
+    if residuals.divisor <= aggregates:
+        raise ValueError(
+            f"{len(residuals.rows)} rows of residuals cannot give mint_cov a covariance for {aggregates} "
+            "aggregates; use mint_shrink"
+        )
+    return sample_covariance(residuals.rows, residuals.divisor)
+
+
+def shrunk(residuals: Residuals, intensity: float) -> Covariance:
     rank = len(residuals.rows) if intensity < 1 else 0
-    return Covariance(diagonal, residuals.rows[:rank], (1 - intensity) / residuals.divisor), intensity
+    diagonal = intensity * positive(residuals.variances)
+    return Covariance(diagonal, residuals.rows[:rank], (1 - intensity) / residuals.divisor)
 
 
 def from_matrix(matrix: Any, hierarchy: Hierarchy) -> Covariance:

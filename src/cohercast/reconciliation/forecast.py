@@ -38,7 +38,7 @@ class Forecast(ABC):
     hierarchy: Hierarchy
     mean: Floats
     skipped: NDArray[np.bool_] | None
-    _nonnegative: bool
+    _nonnegative: bool | NDArray[np.bool_]
 
     @property
     @abstractmethod
@@ -70,9 +70,7 @@ class Forecast(ABC):
         if levels.ndim:
             return np.array([self.quantile(level) for level in levels])
         values = self._quantile(float(levels))
-        if self._nonnegative:
-            np.maximum(values, 0, out=values)
-        return values
+        return np.maximum(values, 0, out=values, where=self._nonnegative)
 
     def interval(self, level: float = 0.9) -> tuple[Floats, Floats]:
         """The central interval (lower, upper) that should hold this share of outcomes."""
@@ -117,8 +115,10 @@ def refuse_samples(n: int, mean: Floats) -> None:
     refuse_dense(f"{whole_number('n', n, least=0):,} samples", n * mean.size, "draw fewer at a time", _SAMPLE_LIMIT)
 
 
-def gaussian(hierarchy: Hierarchy, mean: Floats, variance: Floats, nonnegative: bool = False) -> Forecast:
-    """Forecasts with these means and variances, each (..., nodes)."""
+def gaussian(
+    hierarchy: Hierarchy, mean: Floats, variance: Floats, nonnegative: bool | NDArray[np.bool_] = False
+) -> Forecast:
+    """Forecasts with these means and variances, each (..., nodes). `nonnegative` may be one flag a node."""
     return StudentForecast((mean, variance, np.zeros(mean.shape), None), (hierarchy, nonnegative, ()))
 
 
@@ -134,7 +134,7 @@ class StudentForecast(Forecast):
 
     __slots__ = ("_lead_axes", "_products", "_tail", "_variance")
 
-    def __init__(self, arrays: Any, context: tuple[Hierarchy, bool, tuple[str, ...]]) -> None:
+    def __init__(self, arrays: Any, context: tuple[Hierarchy, bool | NDArray[np.bool_], tuple[str, ...]]) -> None:
         self.mean, self._variance, self._tail, self.skipped = arrays
         self.hierarchy, self._nonnegative, self._lead_axes = context
         self._products: Floats | None = None  # of the leaves' standardised residuals

@@ -18,6 +18,8 @@ _PATIENCE = 10  # rounds without fewer violations before exchanging one leaf at 
 _ROUNDING = 1e-10
 _COHERENT = 1e-6  # float32 residuals round at 1e-7
 _BLOCK_VALUES = 2**18
+_FOLDS = 5
+_LONGEST_FOLD = 128  # rows; more folds instead keep the cost linear
 
 
 class Projection:
@@ -89,31 +91,35 @@ class Projection:
             "or the covariance may be singular"
         )
 
-    def variances(self) -> Floats:
-        """The diagonal of P W P', for a W with a positive diagonal D, without any nodes x nodes matrix.
+    def held_out(self, centred: bool) -> Floats:
+        """The rows of W's factor, each projected with a W that lacks the fold of consecutive rows that it is in.
 
-        With P0 the projection for D alone, it is that of P0 D + P0 F' (I + U' B^-1 U)^-1 F P0'.
+        Dropping a fold's rows F takes U U' from G = C W C', with U = C F'. By the Woodbury identity their projections
+        then gain A' R, where A = (I - U' G^-1 U)^-1 U' G^-1 U and R is their projection with every pinned node
+        at 0. So no fold needs a fit of its own. Centred rows also lose the fold's part in the mean: I - 1 / rows.
         """
-        if (compact := self._covariance.compact()) is not self._covariance:  # I is as large as F has rows
-            return Projection(self._hierarchy, compact, self._pinned).variances()
-        diagonal, factor, weight = self._covariance
+        (diagonal, factor, weight), k = self._covariance, self._coherence.shape[0]
+        solved = self._system.solve(self._low_rank)
+        free = self._spread(solved * -(weight**-0.5))
+        free += factor
+        result = self.apply(factor)[0] if len(self._pinned) else free
+        spare = len(factor) - (0 if diagonal.any() else len(solved) + centred)  # the rest must still give a W
+        size = min(max(spare // _FOLDS, 1), _LONGEST_FOLD)
+        for first in range(0, len(factor), size):
+            fold = slice(first, first + size)
+            left, right = solved[:, fold].T, self._low_rank[:, fold]
+            leverage = left[:, :k] @ right[:k]  # a pinned node keeps its own error, so it has no gap to close
+            rest = (1 + _ROUNDING) * np.eye(len(left)) - centred / len(factor) - leverage - left[:, k:] @ right[k:]
+            result[fold] += np.linalg.solve(rest, leverage).T @ free[fold]
+        return result
+
+    def variances(self) -> Floats:
+        """The diagonal of P W P' for a diagonal W, without any nodes x nodes matrix."""
+        diagonal = self._covariance.diagonal
         result = diagonal * (1 - diagonal * self._system.inverse_forms(self._constraints))
-        if len(factor):
-            solved = self._system.solve_base(self._low_rank)
-            identity = np.eye(len(factor))
-            inverse = pivoted_cholesky(identity + self._low_rank.T @ solved).solve(identity)
-            columns = self._constraints.T if isinstance(self._constraints, np.ndarray) else self._constraints.T.tocsr()
-            step = 1 + 4 * _BLOCK_VALUES // len(factor)
-            for block in (slice(j, j + step) for j in range(0, len(result), step)):
-                projected = factor[:, block].T * weight**0.5 - diagonal[block, None] * (columns[block] @ solved)
-                result[block] += np.einsum("jt,jt->j", projected @ inverse, projected)
         if count := len(self._pinned):  # their own errors pass through, uncorrelated with the rest
             refuse_dense(f"the variances with {count:,} fixed nodes", count * len(result), "fix fewer nodes")
-            response = self.apply(np.zeros((count, len(result))), np.eye(count))[0]
-            through_factor = factor[:, self._pinned] @ response
-            result += diagonal[self._pinned] @ response**2 + weight * np.einsum(
-                "tj,tj->j", through_factor, through_factor
-            )
+            result += diagonal[self._pinned] @ self.apply(np.zeros((count, len(result))), np.eye(count))[0] ** 2
         return np.maximum(result, 0)
 
     def _spread(self, z: Floats) -> Floats:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cohercast import _kernels
-from cohercast._checks import Floats, first_index
+from cohercast._checks import Floats, Integers, first_index
 from cohercast.hierarchy.core import Hierarchy, by_label
 
 LARGEST_VALUE = 1e60  # as in the tick kernel: fourth powers must not overflow
@@ -19,6 +19,7 @@ class Residuals(NamedTuple):
     divisor: int
     variances: Floats
     counts: Floats | None  # of each node's residuals, if there are gaps
+    places: Integers | None = None  # of the rows among those given, if there are gaps: empty ones are dropped
 
 
 def refuse_values(name: str, values: Floats, hierarchy: Hierarchy, allow_gaps: bool) -> None:
@@ -50,7 +51,7 @@ def checked_residuals(residuals: ArrayLike, hierarchy: Hierarchy, center: bool) 
     refuse_values("residuals", rows, hierarchy, allow_gaps=True)
     known = ~np.isnan(rows)
     counts = known.sum(axis=0, dtype=float)
-    for node in np.flatnonzero(counts < fewest):
+    if counts[node := counts.argmin()] < fewest:
         raise ValueError(
             f"node {hierarchy.nodes[node]!r} has {counts[node]:.0f} residuals, but needs at least {fewest}"
         )
@@ -61,4 +62,4 @@ def checked_residuals(residuals: ArrayLike, hierarchy: Hierarchy, center: bool) 
         np.subtract(rows, rows.sum(axis=0) / counts, out=rows, where=known)
     # Zeros in the gaps would shrink a node's variance, and it would be trusted for having less data.
     rows *= np.sqrt(divisor / (counts - center))
-    return Residuals(rows, divisor, np.einsum("tj,tj->j", rows, rows) / divisor, counts)
+    return Residuals(rows, divisor, np.einsum("tj,tj->j", rows, rows) / divisor, counts, np.flatnonzero(used))

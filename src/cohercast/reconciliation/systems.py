@@ -67,10 +67,6 @@ class DenseSystem:
         dense = (block if isinstance(block, np.ndarray) else block.toarray() for block in blocks)
         return np.concatenate([np.einsum("ij,ij->j", block, factor.solve(block)) for block in dense])
 
-    def solve_base(self, right: Floats) -> Floats:
-        """B^-1 right"""
-        return pivoted_cholesky(self._base).solve(right)
-
 
 class LowRankSystem:
     """One sparse factorisation G G' = B and the Woodbury identity, with V = G^-1 U.
@@ -116,9 +112,6 @@ class LowRankSystem:
         rows = scipy.sparse.csr_array(columns.T)
         forms: Floats = self._factor.inverse_forms(rows.indptr.astype(np.intc), self._place[rows.indices], rows.data)
         return forms
-
-    def solve_base(self, right: Floats) -> Floats:
-        return self._backward(self._forward(right))
 
     def _forward(self, right: Floats) -> Floats:
         block = np.ascontiguousarray(right[self._order])

@@ -1,0 +1,24 @@
+"""Batch intervals on public data, from the folder that COHERCAST_DATA names."""
+
+import pytest
+
+from benches.batch_coverage import SERIES, by_horizon, by_level
+from benches.real_cases import CASES, MORE_CASES
+from tests.conftest import data  # noqa: F401
+
+
+def span(shares):
+    return f"{100 * shares.min():.0f}-{100 * shares.max():.0f}"
+
+
+@pytest.mark.parametrize("name", CASES | MORE_CASES)
+def test_levels(name, data, report):  # noqa: F811
+    case, rows = (CASES | MORE_CASES)[name](data), 60 if name == "tourism" else 2000
+    spans = {method: span(by_level(case, rows, method)) for method in ("mint_shrink", "ols", "bottom_up")}
+    report("Batch intervals by level", Case=name, Rows=f"{rows:,}", **spans)
+
+
+@pytest.mark.parametrize("name", SERIES)
+def test_horizons(name, data, report):  # noqa: F811
+    alone, together = (span(by_horizon(data, name, together)) for together in (False, True))
+    report("Batch intervals by horizon", Data=name, Horizons=SERIES[name][1], Each_alone=alone, Together=together)

@@ -1,0 +1,66 @@
+"""The table of batch methods."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cohercast._checks import Integers, one_of
+from cohercast.hierarchy.core import Hierarchy, require_hierarchy, require_nonnegative_weights
+from cohercast.hierarchy.structure import Name, as_name
+from cohercast.reconciliation import covariance
+from cohercast.reconciliation.batch.least_squares import Estimated, Given, Shrunk, Structural
+from cohercast.reconciliation.batch.proportions import RULES, Split
+from cohercast.reconciliation.batch.rules import BottomUp, Method, Options
+
+METHODS: dict[str, Callable[[str, Hierarchy, Options], Method]] = {
+    "bottom_up": BottomUp,
+    "top_down": Split,
+    "middle_out": Split,
+    "ols": partial(Structural, covariance.identity),
+    "wls_struct": partial(Structural, covariance.structural),
+    "wls_var": partial(Estimated, covariance.by_node),
+    "wls_level": partial(Estimated, covariance.by_level),
+    "mint_cov": partial(Estimated, covariance.unshrunk),
+    "mint_shrink": Shrunk,
+}
+
+
+def choose(
+    hierarchy: Hierarchy,
+    method: str | ArrayLike,
+    center: bool = False,
+    nonnegative: bool = False,
+    fixed: Iterable[Name] | None = None,
+    proportions: str = RULES[0],
+    level: Name | None = None,
+) -> Method:
+    """A method set up for a hierarchy, before it sees any data. `fit` describes the arguments."""
+    require_hierarchy(hierarchy)
+    if isinstance(method, str):
+        name, set_up = method, METHODS[one_of("method", method, METHODS)]
+    else:
+        name, set_up = "covariance", partial(Given, partial(covariance.from_matrix, method))
+    if (level is None) == (name == "middle_out"):
+        raise ValueError(f"level= goes with middle_out and no other method; it is one of {list(hierarchy.levels)}")
+    if nonnegative:
+        require_nonnegative_weights(hierarchy)
+    one_of("proportions", proportions, RULES)
+    return set_up(
+        name, hierarchy, Options(bool(center), bool(nonnegative), _positions(fixed, hierarchy), proportions, level)
+    )
+
+
+def _positions(fixed: Iterable[Name] | None, hierarchy: Hierarchy) -> Integers:
+    if fixed is None:
+        return np.zeros(0, np.intp)
+    position = {node: i for i, node in enumerate(hierarchy.nodes)}
+    listed = [fixed] if isinstance(fixed, str | int) else list(fixed)
+    if any(isinstance(name, bool | np.bool_) for name in listed):
+        raise TypeError("fixed takes the names of nodes, not a mask")
+    names = dict.fromkeys(map(as_name, listed))
+    for name in names:
+        if name not in position:
+            raise ValueError(f"fixed lists {name!r}, which is not the name of a node, such as {hierarchy.nodes[0]!r}")
+    return np.array([position[name] for name in names], np.intp)

@@ -115,6 +115,10 @@ def test_a_base_interval_that_says_nothing_leaves_the_residuals_width(rng):
     stated = cv.assign(**{"m-lo-90": 0.0, "m-hi-90": np.resize([np.nan, 0, -1, 50], len(cv)), "m-lo-99": 0.0})
     result = cc.frames.reconcile(stated, TREE, fitted=fitted, level=[80])["m/mint_shrink-hi-80"]
     assert_array_equal(result == plain, stated["m-hi-90"] != 50)
+    own = stated["m-hi-90"] == 50
+    bottom_up = cc.frames.reconcile(stated, TREE, method="bottom_up", fitted=fitted, level=[90])
+    leaves = own & cv["unique_id"].isin(TREE.leaves)
+    assert_allclose((bottom_up["m/bottom_up-hi-90"] - bottom_up["m/bottom_up-lo-90"])[leaves], 50)
 
 
 @pytest.mark.parametrize("kind", KINDS)

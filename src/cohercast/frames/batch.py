@@ -131,18 +131,11 @@ class Reconciled:
             mean[rows] = forecast.mean
             if self._method.inputs:
                 self._fill(mean, base, residuals, group[1:])
-            one_step = growth.column_means(residuals[known] ** 2)
-            if self._method.options.center:
-                one_step = np.maximum(one_step - growth.column_means(residuals[known]) ** 2, 0)
-            ratio = np.ones(forecast.mean.shape)
-            if stated is not None:
-                by_model[rows] = (stated[rows] > 0) & (one_step > 0)
-                np.divide(stated[rows], one_step, out=ratio, where=by_model[rows])
-            if not (by_model[rows] | (one_step == 0)).all():
-                np.copyto(
-                    ratio, growth.growth(past.actual[known], residuals[known], horizons[rows]), where=~by_model[rows]
-                )
-            variance[rows] = forecast.variance * growth.for_all_nodes(ratio, one_step)
+            own = None if stated is None else stated[rows]
+            factor, by_model[rows] = growth.factors(
+                past.actual[known], residuals[known], horizons[rows], own, self._method.options.center
+            )
+            variance[rows] = forecast.variance * factor
         errors = aligned.outcomes(ahead, past) - mean
         learned = growth.with_earlier_errors(variance, errors, horizons, ahead.issued, ahead.time)
         return mean, np.where(by_model, variance, learned)

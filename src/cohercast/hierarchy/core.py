@@ -14,6 +14,7 @@ from cohercast.hierarchy import constraints, graph, keys, structure, temporal
 from cohercast.hierarchy.structure import Name, Structure
 
 _DENSE_ENTRIES = 8192  # below this, NumPy's product beats the overhead of a sparse one
+_SEQUENCES = (list, tuple)
 
 
 class Hierarchy:
@@ -228,7 +229,7 @@ class Hierarchy:
 
 def by_label(name: str, values: Any, names: Sequence[Name]) -> Floats:
     """Floats whose last axis follows `names`: by label for frames, series and lists of them, otherwise by position."""
-    if isinstance(values, list | tuple) and values and _labels(values[0]) is not None:
+    if isinstance(values, _SEQUENCES) and values and _labels(values[0]) is not None:
         values = [by_label(name, part, names) for part in values]
     array = as_floats(name, values)
     order = None if array is values else label_order(name, values, names)

@@ -4,12 +4,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cohercast._checks import Floats, Integers
-from cohercast.reconciliation.batch.rules import Method, blocks
+from cohercast.reconciliation.batch.rules import Flags, Method, blocks
 
 _LEAST_LAGS = 24  # to reach a year of months or a day of hours, where a season cancels
 _RECENT_ROWS = 1024
 _NOISE = 2  # times its sampling variance is taken off each squared response
 _PRIOR_ERRORS = 8  # independent errors that a variance from the residuals counts for
+
+
+def factors(
+    history: Floats, residuals: Floats, horizons: Integers, stated: Floats | None, center: bool
+) -> tuple[Floats, Flags]:
+    """What multiplies one-step variances, (forecasts, nodes), and where the base model's `stated` variance gave it."""
+    one_step = _mean((residuals - _mean(residuals) if center else residuals) ** 2)
+    ratio = np.zeros((len(horizons), len(one_step))) if stated is None else _ratio(stated, one_step)
+    by_model = ratio > 0
+    if not (by_model | (one_step == 0)).all():
+        ratio = np.where(by_model, ratio, growth(history, residuals, horizons))
+    if not one_step.all():  # a node without residuals of its own grows as the others do together
+        pooled = (
+            np.average(ratio[:, one_step > 0], 1, one_step[one_step > 0]) if one_step.any() else np.ones(len(ratio))
+        )
+        ratio[:, one_step == 0] = pooled[:, None]
+    return ratio, by_model
 
 
 def growth(history: Floats, residuals: Floats, horizons: Integers) -> Floats:
@@ -31,10 +48,10 @@ def growth(history: Floats, residuals: Floats, horizons: Integers) -> Floats:
 def _growth_curve(history: Floats, residuals: Floats, lags: int) -> Floats:
     """The larger of two estimates, each of which misses a kind of growth; docs/mathematics.md has the formulas."""
     lag = np.arange(1, lags + 1)[:, None]
-    drift = column_means(np.diff(history, axis=0))
+    drift = _mean(np.diff(history, axis=0))
     values = history - drift * np.arange(len(history))[:, None]
-    values -= column_means(values)
-    bias, power = column_means(residuals), column_means(residuals**2)
+    values -= _mean(values)
+    bias, power = _mean(residuals), _mean(residuals**2)
     noise = np.maximum(power - bias**2, 0)
 
     # Sums over t of a[t] b[t + j], for every j at once, as products of transforms. Gaps count as 0.
@@ -72,13 +89,6 @@ def _growth_curve(history: Floats, residuals: Floats, lags: int) -> Floats:
     return np.asarray(np.maximum(np.maximum(from_shocks, from_changes), 1))
 
 
-def for_all_nodes(ratio: Floats, one_step: Floats) -> Floats:
-    """Growth by (rows, nodes), where a node that has no one-step variance takes that of the others together."""
-    if one_step.all() or not one_step.any():
-        return ratio
-    return np.where(one_step > 0, ratio, (ratio @ one_step / one_step.sum())[:, None])
-
-
 def with_earlier_errors(
     variance: Floats, errors: Floats, horizons: Integers, issued: NDArray[np.int64], due: NDArray[np.int64]
 ) -> Floats:
@@ -109,7 +119,7 @@ def from_base_variance(method: Method, mean: Floats, base: Floats, variance: Flo
     return np.where(method.unread, bounded, own)
 
 
-def column_means(values: Floats) -> Floats:
+def _mean(values: Floats) -> Floats:
     """Of each column's known values; 0 if it has none."""
     known = ~np.isnan(values)
     return _ratio(values.sum(axis=0, where=known), known.sum(axis=0))

@@ -22,19 +22,22 @@ class BatchReconciler:
     ----------
     intensity : float, array of shape (horizons,), or None
         The shrinkage that ``mint_shrink`` estimated.
+    rules : list
+        The fitted method for each horizon of the residuals, or one for all.
+    never_negative : array of bool, or False
+        The nodes whose history has stayed at or above 0.
     """
 
     def __init__(self, method: Method, residuals: ArrayLike | None, history: ArrayLike | None) -> None:
         self.hierarchy, self.method, self.nonnegative = method.hierarchy, method.name, method.options.nonnegative
         self._method = method
         self.horizons: tuple[int, ...] = ()  # the axis that residuals and base forecasts have before the nodes
-        if residuals is None:
-            self.rules = [method.fit(None, history)]
-        elif (values := by_label("residuals", residuals, self.hierarchy.nodes)).ndim == 3 and values.shape[1]:
+        values = None if residuals is None else by_label("residuals", residuals, self.hierarchy.nodes)
+        if values is not None and values.ndim == 3 and values.shape[1]:
             self.horizons = values.shape[1:2]
             self.rules = [method.fit(self._at_horizon(values, j), history) for j in range(values.shape[1])]
         else:
-            self.rules = [method.fit(self._checked(values), history)]
+            self.rules = [method.fit(None if values is None else self._checked(values), history)]
         self.never_negative = False if history is None else _never_negative(history, self.hierarchy)
 
     @property

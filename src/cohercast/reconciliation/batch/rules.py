@@ -19,7 +19,9 @@ _BLOCK_VALUES = 2**20
 
 def blocks(rows: int, width: int, fewest: int = 64) -> list[slice]:
     """Runs of rows that keep temporary arrays small."""
-    step = max(fewest, _BLOCK_VALUES // max(width, 1))
+    if rows * width <= _BLOCK_VALUES:
+        return [slice(None)]
+    step = max(fewest, _BLOCK_VALUES // width)
     return [slice(first, first + step) for first in range(0, rows, step)]
 
 

@@ -72,8 +72,8 @@ def test_resuming_equals_one_pass_and_never_learns_a_batch_twice(run, tmp_path):
     for i in range(4):
         run(f"reconcile {i}.csv --hierarchy tree.json --state s -o out{i}.csv")
         state = (tmp_path / "s").read_bytes()
-        assert "learned already" in run(f"reconcile {i}.csv --hierarchy tree.json --state s -o again.csv")
-        assert (tmp_path / "again.csv").read_text() == (tmp_path / f"out{i}.csv").read_text()
+        assert "learned already" in run(f"reconcile {i}.csv --hierarchy tree.json --state s -o again{i}.csv")
+        assert (tmp_path / f"again{i}.csv").read_text() == (tmp_path / f"out{i}.csv").read_text()
         assert (tmp_path / "s").read_bytes() == state
     assert "nothing was written" in run("reconcile 1.csv --hierarchy tree.json --state s -o out1.csv")
     assert_outputs_equal(expected, [f"out{i}.csv" for i in range(4)])
@@ -91,19 +91,19 @@ def test_a_live_schedule_learns_from_a_separate_file_of_actuals(run):
 
 def test_a_growing_file_without_cutoffs_resumes(run):
     frame = cross_validation(TREE, 12, 1)[0].drop(columns="cutoff")
-    outputs = []
     for end in frame["ds"].unique()[[1, 2, 7, 11]]:
         frame[frame["ds"] <= end].to_csv("all.csv", index=False)
         run("reconcile all.csv --horizon 4 --hierarchy tree.json --state s -o out.csv")
-        outputs.append(pd.read_csv("out.csv"))
     expected = cc.frames.reconcile_online(frame, TREE, horizon=4).sort_values(["ds", "unique_id"])
-    assert_allclose(pd.concat(outputs).sort_values(["ds", "unique_id"])["m/online"], expected["m/online"], rtol=1e-11)
+    assert_allclose(
+        pd.read_csv("out.csv").sort_values(["ds", "unique_id"])["m/online"], expected["m/online"], rtol=1e-11
+    )
 
 
-def test_a_batch_that_arrives_late_is_refused(run):
+def test_a_batch_that_arrives_beyond_reach_is_refused(run):
     write_batches(step=4)
     for i in (0, 2):
-        run(f"reconcile {i}.csv --hierarchy tree.json --state s -o out.csv")
+        run(f"reconcile {i}.csv --hierarchy tree.json --state s -o out.csv --reach 0")
     assert "in order of time" in run("reconcile 1.csv --hierarchy tree.json --state s -o out.csv", 2)
 
 
@@ -121,13 +121,15 @@ def test_kills_and_second_copies_lose_nothing(run):
     commands = [f"reconcile {i}.csv --hierarchy tree.json --state s -o out{i}.csv" for i in range(5)]
     copies = [subprocess.Popen([sys.executable, "-m", "cohercast", *commands[0].split()]) for _ in range(3)]
     assert [copy.wait() for copy in copies] == [0, 0, 0]
-    for rename, command in enumerate(commands[1:4]):  # of the output, the previous state, and the state
+    for rename, command in enumerate(commands[1:3]):  # of the output, and of the state
         assert (
             subprocess.run([sys.executable, "-c", KILLED_AT_RENAME, str(rename), *command.split()]).returncode
             == -signal.SIGKILL
         )
         run(command)
-    run(commands[4])
+    for command in commands[3:]:
+        run(command)
+    assert not [name for name in os.listdir() if name.endswith(".tmp")]
     assert_outputs_equal(expected, [f"out{i}.csv" for i in range(5)])
 
 
@@ -264,7 +266,7 @@ def test_horizons_with_holes_resume_one_cutoff_at_a_time(step, kept, run):
     for i, (_, batch) in enumerate(cv.groupby("cutoff")):
         batch.to_parquet("now.parquet")
         run(f"reconcile now.parquet --hierarchy tree.json --state s -o out{i}.csv")
-    assert cc.OnlineReconciler.load("s").settings.horizons == tuple(kept)
+    assert cc.frames.Reconciler.load("s").reconciler("m").settings.horizons == tuple(kept)
     assert_outputs_equal(cc.frames.reconcile_online(cv, TREE, level=[80]), [f"out{i}.csv" for i in range(9)])
     if step == 24:
         errors = (cv["y"] - cv["m"])[cv["cutoff"] > cv["cutoff"].min()] ** 2

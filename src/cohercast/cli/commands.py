@@ -65,6 +65,13 @@ def _bands(_context: object, _option: object, value: str) -> BandsLike:
     return cc.Bands.from_periods(numbers) if kind else numbers
 
 
+def _blocks(_context: object, _option: object, value: str | None) -> cc.Hierarchy | None:
+    if value is None:
+        return None
+    how, _, lengths = value.rpartition(":")
+    return cc.Hierarchy.temporal([click.INT(length) for length in lengths.split(",")], how or "sum")
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -89,9 +96,8 @@ def cli(context: click.Context) -> None:
 
 @cli.command()
 @click.argument("forecasts", type=_INPUT)
-@click.option(
-    "--hierarchy", type=_INPUT, required=True, help="A table of parent and child, a summing matrix, or JSON edges."
-)
+@click.option("--hierarchy", type=_INPUT, help="A table of parent and child, a summing matrix, or JSON edges.")
+@click.option("--blocks", callback=_blocks, help="Of time, for a table with a node column: 24,6,1 or mean:24,6,1.")
 @click.option("--output", "-o", type=_OUTPUT, help="CSV or Parquet, by its ending. [default: CSV on standard output]")
 @click.option("--method", type=click.Choice(["online", *METHODS]), default="online")
 @click.option(
@@ -99,15 +105,19 @@ def cli(context: click.Context) -> None:
 )
 @click.option("--quantile", "quantiles", type=float, multiple=True, help="Between 0 and 1, such as 0.1; repeatable.")
 @click.option("--nonnegative", is_flag=True, help="No negative forecasts.")
+@click.option("--fixed", multiple=True, help="A node that keeps its base forecasts; repeatable.")
+@click.option("--overrides", type=_INPUT, help="Online: a table of unique_id, ds and values to hold, never learned.")
 @click.option("--state", type=_OUTPUT, help="Online: resume from this file if it exists, and save to it.")
 @click.option(
     "--actuals", type=_INPUT, help="Online: a table of unique_id, ds and y, if FORECASTS lacks the newest values."
 )
 @click.option("--horizon", type=int, help="Online, without a cutoff column: ticks from making a forecast to its time.")
+@click.option("--lead", type=int, help="Online, for --blocks without a cutoff column: ticks left before a period.")
+@click.option("--reach", type=int, help="Online: cutoffs for which late values are still learned. [default: 60]")
 @click.option("--forgetting", callback=_number_or_name, help="Online: a number up to 1. [default: auto]")
 @click.option("--strength", callback=_number_or_name, help="Online: pseudo-observations, or mint. [default: auto]")
 @click.option("--window", type=int, help="Online: learn from this many rows alone, for very large hierarchies.")
-@click.option("--fitted", type=_INPUT, help="Batch: a table of unique_id, ds, y and each model's fitted values.")
+@click.option("--fitted", type=_INPUT, help="A table of unique_id, ds, y and each model's fitted values.")
 @click.option("--freq", help="The step of time, such as 15min, D, B or MS. [default: as the times show]")
 @click.option("--proportions", type=click.Choice(RULES), help="For top_down and middle_out.")
 @click.option("--middle-level", help="The level that middle_out keeps.")

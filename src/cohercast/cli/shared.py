@@ -9,7 +9,10 @@ import click
 
 from cohercast._files import replacing
 from cohercast.frames.columns import ID, TARGET, TIME
+from cohercast.io import writing
 from cohercast.io.reading import Dialect
+
+LEVELS = (80, 95)  # of the intervals, unless others are asked for
 
 
 def take_dialect(options: dict[str, Any]) -> Dialect:
@@ -42,6 +45,15 @@ def refuse_options(reason: str, **options: Any) -> None:
 
 def progress(length: int, label: str) -> Any:
     return click.progressbar(length=length, label=label, file=sys.stderr, hidden=not sys.stderr.isatty())
+
+
+def write_table(table: Any, path: Path | None, keep_others: bool = False) -> None:
+    """Without a path, as CSV on standard output."""
+    if path is None:
+        writing.write_csv(table, sys.stdout.buffer)
+        sys.stdout.flush()
+    else:
+        writing.write(table, path, keep_others)
 
 
 def write_page(path: Path, html: str) -> None:

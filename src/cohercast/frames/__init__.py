@@ -7,7 +7,17 @@ optional("pyarrow", "frames")
 from cohercast.frames.aggregation import aggregate, aggregate_time  # noqa: E402
 from cohercast.frames.batch import reconcile  # noqa: E402
 from cohercast.frames.hierarchies import hierarchy  # noqa: E402
+from cohercast.frames.live import Reconciler  # noqa: E402
 from cohercast.frames.online import reconcile_online  # noqa: E402
 from cohercast.frames.scoring import score, summarize  # noqa: E402
 
-__all__ = ["aggregate", "aggregate_time", "hierarchy", "reconcile", "reconcile_online", "score", "summarize"]
+__all__ = [
+    "Reconciler",
+    "aggregate",
+    "aggregate_time",
+    "hierarchy",
+    "reconcile",
+    "reconcile_online",
+    "score",
+    "summarize",
+]

@@ -1,9 +1,10 @@
 """A frame's columns as NumPy arrays, with errors that name the source, column and row."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -72,6 +73,7 @@ class Frame:
                 "one first"
             ) from None
         self.source, self.lines, self.names = source, lines, list(self.table.columns)
+        self._coded: dict[str, Coded] = {}
         if not len(self.table):
             raise ValueError(f"{source} has no rows")
 
@@ -90,6 +92,11 @@ class Frame:
         return self.table.get_column(name)
 
     def coded(self, name: str) -> Coded:
+        if name not in self._coded:
+            self._coded[name] = self._encoded(name)
+        return self._coded[name]
+
+    def _encoded(self, name: str) -> Coded:
         try:
             array = self.column(name).to_arrow()
         except pa.ArrowException:
@@ -161,6 +168,12 @@ class Frame:
         intervals = ((float(match[1]), match[0], f"{model}-hi-{match[1]}") for match in found)
         return max((interval for interval in intervals if interval[2] in self.names), default=None)
 
+    def quantile_columns(self, model: str) -> dict[str, float]:
+        """The columns that bound a model's own intervals, each with its quantile."""
+        bound = re.compile(rf"{re.escape(str(model))}-(lo|hi)-([1-9]\d?(\.\d+)?)")
+        found = filter(None, (bound.fullmatch(str(name)) for name in self.names))
+        return {match[0]: (100 + float(match[2]) * (1 if match[1] == "hi" else -1)) / 200 for match in found}
+
     def refuse_repeats(self, cells: Integers, size: int, keys: Sequence[str]) -> None:
         """No two rows may fill one cell of an aligned array."""
         filled = np.zeros(size, bool)
@@ -195,6 +208,15 @@ class Frame:
                 f"{self.place(name, np.arange(len(self.table))[rows][i])} holds {values[i]:g}, but another row gives "
                 f"{flat[cells[i]]:g} for the same series and time"
             )
+
+    def groups(self, by: str) -> Iterator[tuple[Any, "Frame", Integers]]:
+        """Each value of a column, its rows without that column, and their positions."""
+        coded, lines = self.coded(by), np.arange(len(self.table)) if self.lines is None else np.asarray(self.lines)
+        order = np.argsort(coded.codes, kind="stable")
+        table, ends = self.table.drop(by)[order], np.cumsum(np.bincount(coded.codes)).tolist()
+        for label, (start, stop) in zip(coded.distinct.to_pylist(), pairwise([0, *ends]), strict=True):
+            rows = order[start:stop]
+            yield label, Frame(table[start:stop].to_native(), f"{self.source} ({by} {label!r})", lines[rows]), rows
 
     def subset(self, keep: NDArray[np.bool_]) -> "Frame":
         lines = np.arange(len(keep)) if self.lines is None else np.asarray(self.lines)

@@ -56,7 +56,9 @@ def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
 
 def same_sums(first: Hierarchy, second: Hierarchy) -> bool:
     """Whether two hierarchies differ at most in the order of their nodes."""
-    if set(first.nodes) != set(second.nodes) or set(first.leaves) != set(second.leaves):
+    if any(
+        set(map(str, a)) != set(map(str, b)) for a, b in ((first.nodes, second.nodes), (first.leaves, second.leaves))
+    ):
         return False
     one, other = (
         h.summing_matrix[np.argsort([str(n) for n in h.nodes])][:, np.argsort([str(n) for n in h.leaves])]

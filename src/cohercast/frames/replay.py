@@ -1,206 +1,297 @@
-"""Takes a long frame through an online reconciler, one model a fleet member."""
+"""Takes each learner from the checkpoint through the inputs since."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cohercast._checks import Floats, Integers, refuse_dense
-from cohercast.frames.columns import (
-    CUTOFF,
-    ID,
-    PANEL_LIMIT,
-    TARGET,
-    TIME,
-    Frame,
-    Times,
-    interval_quantiles,
-    require_one_kind,
-    shorten,
-)
-from cohercast.frames.hierarchies import same_sums
-from cohercast.frames.schedule import Progress, Schedule
-from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.forecast import StudentForecast
+from cohercast._checks import Floats, Integers
+from cohercast.frames.columns import TARGET
+from cohercast.frames.layout import Layout
+from cohercast.frames.memory import BEFORE_ALL, Key, Learner, Memory
+from cohercast.reconciliation.forecast import Forecast, concatenate
 from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
-_NOTE = "frames"
-_CHUNK_VALUES = 2**18
+_CHUNK_VALUES, _CHUNK_CUTOFFS = 2**18, 1024
 _CALL_VALUES = 2000  # empty forecasts that cost as much as one more call
 
 
-def progress_of(reconciler: OnlineReconciler) -> Progress:
-    try:
-        return Progress(**reconciler.notes[_NOTE])
-    except (KeyError, TypeError):
-        raise ValueError(
-            "this saved state was not made from frames or files, so it has no times to resume from"
-        ) from None
+class Piece(NamedTuple):
+    """Some cutoffs of one learner. Its arrays are (cutoffs, [horizons,] nodes)."""
+
+    key: Key
+    reconciler: OnlineReconciler
+    layout: Layout
+    issues: Integers  # each cutoff's tick
+    rows: Integers  # of the memory's forecasts
+    slots: Integers  # each row's place among the cutoffs and horizons
+    columns: Any  # the nodes' places among the forecasts' names
+    forecast: Forecast
+
+    def gather(self, values: Floats, first_row: int = 0) -> Floats:
+        """From (rows, names), where `values` may start at a later row than the forecasts do."""
+        return _gather(values, self.rows - first_row, self.slots, self.columns, self.forecast.mean.shape)
+
+    def scatter(self, values: Floats, target: Floats, first_row: int) -> None:
+        flat = values.reshape(-1, values.shape[-1])
+        target[_index(self.rows - first_row, self.columns)] = flat if len(flat) == len(self.rows) else flat[self.slots]
 
 
 class Replay:
-    """Aligns on construction and reconciles in `run`. Arrays are (cutoffs, models, horizons, nodes)."""
+    def __init__(self, memory: Memory, settings: Mapping[str, Any]) -> None:
+        self.memory, self._settings, calendar = memory, settings, memory.calendar
+        self.issues = self.tick_of(memory.forecasts.cutoffs)
+        self.ahead = calendar.ticks_of(memory.forecasts.times) - self.issues
+        changes = [change for change in memory.changes if change.cutoff is not None]
+        self.layouts = memory.layouts[: 1 + len(changes)]
+        self.switches = self.tick_of(np.array([change.cutoff for change in changes], np.int64))
+        self._places = [{name: i for i, name in enumerate(p.names)} for p in (memory.forecasts, memory.actuals)]
 
-    def __init__(
+        ticks, values = calendar.ticks_of(memory.actuals.times), memory.actuals.columns[TARGET]
+        kept = ticks >= 0
+        if memory.unpaired is not None:
+            after = ticks - calendar.ticks_of(memory.unpaired[0])
+            kept &= (after <= 0) | (after > memory.unpaired[1])
+        self.actual_ticks, starts = np.unique(ticks[kept], return_index=True)
+        self.actuals = values[kept] if len(starts) == kept.sum() else np.fmax.reduceat(values[kept], starts)
+
+    def tick_of(self, cutoffs: Any) -> Any:
+        return self.memory.calendar.ticks_of(cutoffs) - self.memory.offset
+
+    def plan(self) -> dict[Key, Integers]:
+        """Every learner, with the rows at which it has forecasts."""
+        memory, layout = self.memory, self.layouts[-1]
+        plan = {key: np.zeros(0, np.intp) for key in memory.learners}
+        for model in (model for model in memory.models if model in memory.forecasts.columns):
+            for series in memory.groups:
+                columns = slice(None) if series is None else self.columns(layout, series)
+                rows = np.flatnonzero(~np.isnan(memory.forecasts.columns[model][:, columns]).all(axis=1))
+                if layout.temporal:
+                    ahead = self.ahead[rows]
+                    plan |= {Key(model, series, int(h) - 1): rows[ahead == h] for h in np.unique(ahead)}
+                elif len(rows):
+                    plan[Key(model)] = rows
+        return plan
+
+    def run(
         self,
-        frame: Frame,
-        hierarchy: Hierarchy,
-        models: Sequence[str] | None,
-        horizon: int | None,
-        actuals: Frame | None,
-        resumed: OnlineReconciler | None,
-        settings: dict[str, Any],
-    ) -> None:
-        if hierarchy.period > 1:
-            raise ValueError(
-                "frames hold series, not blocks of time; reconcile a temporal hierarchy with OnlineReconciler"
-            )
-        self.frame, self.models = frame, frame.models(models)
-        self._progress = None if resumed is None else progress_of(resumed)
-        if resumed is not None and self._progress is not None:
-            self._require_same(resumed, self._progress, hierarchy, settings)
-            hierarchy, self.models = resumed.hierarchy, self._progress.models
-        self.hierarchy, self._leaves = hierarchy, hierarchy.leaf_positions
-        self.schedule = schedule = Schedule(frame, horizon, self._progress, 0 if resumed is None else resumed.ticks)
+        key: Key,
+        rows: Integers,
+        checkpoint: int,
+        in_place: bool,
+        first_wanted: int,
+        take: Callable[[Piece], None],
+        pieces: int = 1,
+    ) -> tuple[Learner | None, OnlineReconciler]:
+        """Hands `take` the forecasts of the rows from `first_wanted` on, in at least so many `pieces`.
 
-        ahead = schedule.ahead
-        present = np.flatnonzero(np.bincount(ahead)).tolist()
-        self.reconciler = r = resumed or OnlineReconciler(hierarchy, present, batch=len(self.models), **settings)
-        if not set(present) <= set(r.settings.horizons):
-            self.reconciler = r = r.with_horizons(present)
-        self.horizons = np.array(r.settings.horizons)
-        place_of = np.zeros(self.horizons.max() + 1, np.intp)
-        place_of[self.horizons] = np.arange(len(self.horizons))
+        Returns the learner at the new `checkpoint`, if it has started by then, and the reconciler at the last cutoff.
+        """
+        memory = self.memory
+        keep: Callable[[OnlineReconciler], OnlineReconciler] = (lambda r: r) if in_place else copy.copy
+        walk = _Walk(self, key, rows, first_wanted, take, pieces)
+        if (learner := memory.learners.get(key)) is None:
+            walk.start()
+        else:
+            walk.resume(keep(learner.whole()), int(self.tick_of(memory.checkpoint)))
+        last = int(self.tick_of(memory.last_cutoff))
+        saved = None if checkpoint in (BEFORE_ALL, memory.checkpoint) else int(self.tick_of(checkpoint))
+        for stop in sorted({last, *self.switches.tolist(), last if saved is None else saved}):
+            if stop >= walk.now:
+                walk.go_to(stop)
+                if stop == saved and (walk.first < stop or learner is not None):
+                    learner = Learner.of(keep(walk.reconciler))
+                walk.follow_hierarchy()
+        walk.predict()
+        return learner, walk.reconciler
 
-        nodes, count = frame.nodes(hierarchy, hierarchy.nodes), len(hierarchy.nodes)
-        self.shape = (len(schedule.issue_ticks), len(self.models), len(self.horizons), count)
-        self._per_model, size = len(self.horizons) * count, int(np.prod(self.shape, dtype=float))
-        refuse_dense(f"{frame.source}, aligned,", max(size, schedule.length * count), "split it by cutoff", PANEL_LIMIT)
-        self._cells = schedule.issue_of_row * (len(self.models) * self._per_model)
-        self._cells += place_of[ahead] * count
-        self._cells += schedule.rows(nodes)
-        fresh = frame if schedule.fresh is None or not len(ahead) else frame.subset(schedule.fresh)
-        fresh.refuse_repeats(self._cells, size, [ID, CUTOFF, TIME])
-        self.base = np.full(self.shape, np.nan)
-        for m, model in enumerate(self.models):
-            self.base.reshape(-1)[m * self._per_model :][self._cells] = schedule.rows(frame.numbers(model))
-        if size and not any((~np.isnan(part[..., self._leaves])).all(axis=-1).any() for part in self.base):
-            raise ValueError(
-                f"{frame.source} has no cutoff and time with a forecast for every leaf; give all series the "
-                "same cutoffs"
-            )
-        self._actuals = self._gather_actuals(nodes, actuals)
+    def new_reconciler(self, key: Key, layout: Layout, horizons: list[int]) -> OnlineReconciler:
+        settings = dict(self._settings)
+        if layout.temporal:
+            settings["lead"] = key.lead
+        else:
+            settings = {"season": self.memory.calendar.season, **settings, "horizon": horizons}
+        if settings.get("fixed"):
+            settings["fixed"] = [node for node in settings["fixed"] if str(node) not in self.memory.retired]
+        reconciler = OnlineReconciler(layout.hierarchy, **settings)
+        if (residuals := self.memory.residuals.get(key)) is not None:
+            reconciler.warm_start(residuals.with_names(layout.nodes).columns[key.model])
+        return reconciler
 
-    @property
-    def learned_nothing(self) -> bool:
-        """Whether an earlier run's forecasts fell due here, and no value was there for any of them."""
-        due = self._actuals[: self.schedule.issue_ticks[-1] + 1, self._leaves]
-        return self._progress is not None and len(due) >= self.horizons.min() and bool(np.isnan(due).all())
-
-    def run(self, watch: Callable[[int], None] | None = None, least_pieces: int = 1) -> None:
-        """`watch` hears how many cutoffs are done after each piece."""
-        issues, r = self.schedule.issue_ticks, self.reconciler
-        leaves = self._actuals[:, self._leaves]
-        observed = np.repeat(leaves[:, None], len(self.models), axis=1)
-        self._results, start, done = np.empty((3, *self.shape)), r.ticks, 0
-        for first, last in self._pieces(least_pieces):
-            ticks, done = issues[first:last], r.ticks - start
-            if ticks[0] > done:
-                r.observe(observed[done : ticks[0]])
-            span, out = slice(ticks[0], ticks[-1] + 1), self._results[:, first:last]
-            if len(ticks) == span.stop - span.start:
-                r.run(self.base[first:last], observed[span], out=StudentForecast((*out, None), r._context))
-            else:
-                base = np.full((span.stop - span.start, *self.shape[1:]), np.nan)
-                base[ticks - span.start] = self.base[first:last]
-                f: Any = r.run(base, observed[span])
-                out[:] = [values[ticks - span.start] for values in (f.mean, f._variance, f._tail)]
-            if watch is not None:
-                watch(last)
-        if len(issues):
-            pending = leaves[r.ticks - start :]
-            known = np.where(np.isnan(pending), None, pending).tolist()  # type: ignore[call-overload]
-            r.notes[_NOTE] = vars(self.schedule.progress(self.models, known))
-
-    def result(self, levels: Sequence[float]) -> Any:
-        """The frame's fresh rows, with the reconciled columns added."""
-        forecast = StudentForecast((*self._results, None), self.reconciler._context)
-        quantiles = interval_quantiles(levels)
-        columns: dict[tuple[int, str], Floats] = {}
-        for suffix in ("", *quantiles):
-            values = (forecast.quantile(quantiles[suffix]) if suffix else forecast.mean).reshape(-1)
-            columns |= {(m, suffix): values[m * self._per_model :].take(self._cells) for m in range(len(self.models))}
-        named = {
-            f"{self.models[m]}/online{suffix}": columns[m, suffix]
-            for m, suffix in sorted(columns, key=lambda key: key[0])
-        }
-        return self.frame.with_columns(named, self.schedule.fresh)
-
-    @property
-    def delay(self) -> int:
-        """Cutoffs until every forecast of one is known."""
-        issues = self.schedule.issue_ticks
-        return int((np.searchsorted(issues, issues + self.horizons.max()) - np.arange(len(issues))).max())
-
-    def of_model(self, m: int) -> tuple[StudentForecast, Floats, Floats]:
-        """(forecast, base, outcome), each (cutoffs, horizons, nodes)."""
-        context = (self.hierarchy, self.reconciler.settings.nonnegative, ("horizon",))
-        due = self.schedule.issue_ticks[:, None] + self.horizons
-        leaves = self._actuals[:, self._leaves]
-        outcome = np.vstack(
-            [
-                np.where(np.isnan(self._actuals), self.hierarchy.aggregate(leaves), self._actuals),
-                np.full(self.shape[-1], np.nan),
-            ]
-        )
-        return (
-            StudentForecast((*self._results[:, :, m], None), context),
-            self.base[:, m],
-            outcome[np.minimum(due, len(leaves))],
-        )
-
-    def _gather_actuals(self, nodes: Integers, actuals: Frame | None) -> Floats:
-        """(ticks, nodes), from earlier frames, this one, and any separate frame of actual values."""
-        schedule, count = self.schedule, len(self.hierarchy.nodes)
-        values = np.full((schedule.length, count), np.nan)
-
-        def first_cells(times: Times) -> Integers:
-            """Negative for rows that are past, or beyond the last forecast."""
-            ticks = schedule.ticks_of(times.stamps)
-            return (np.where(ticks < schedule.length, ticks, -1) * count)[times.coded.codes]
-
-        if self._progress is not None and self._progress.actuals:
-            values[: len(self._progress.actuals), self._leaves] = np.array(self._progress.actuals, float)
-        if TARGET in self.frame.names:
-            self.frame.scatter(TARGET, values, first_cells(schedule.times) + nodes)
-        elif actuals is None:
-            raise ValueError(f"{self.frame.source} has no column {TARGET!r} to learn from, and no actuals are given")
-        if actuals is not None:
-            times = actuals.times(TIME)
-            require_one_kind(times, schedule.times)
-            actuals.scatter(TARGET, values, first_cells(times) + actuals.nodes(self.hierarchy, ()))
+    def observed(self, columns: Any, first: int, stop: int) -> Floats:
+        """(ticks, series), with NaN where nothing is known."""
+        known = slice(*np.searchsorted(self.actual_ticks, [first, stop]))
+        block = self.actuals[known, columns]
+        if len(block) == stop - first:
+            return block
+        values = np.full((stop - first, block.shape[1]), np.nan)
+        values[self.actual_ticks[known] - first] = block
         return values
 
-    def _pieces(self, least: int) -> Iterator[tuple[int, int]]:
-        """Runs of cutoffs. Short waits between them are run as empty ticks; long ones are only observed."""
-        issues, per_tick = self.schedule.issue_ticks, self._per_model * len(self.models)
-        if not len(issues):
-            return
-        longest = max(1, min(_CHUNK_VALUES // per_tick, int(issues[-1]) // least))
-        splits = ((np.diff(issues) - 1) * per_tick > _CALL_VALUES) | (np.diff(issues // longest) > 0)
-        starts = [0, *(np.flatnonzero(splits) + 1).tolist()]
-        yield from zip(starts, [*starts[1:], len(issues)], strict=True)
+    def outcomes(self, piece: Piece) -> Floats:
+        """What the forecasts of a piece were forecasts of."""
+        hierarchy, layout = piece.layout.hierarchy, piece.layout
+        ahead = (
+            piece.reconciler.settings.horizons
+            if piece.key.lead is None
+            else 1 + piece.key.lead + np.arange(hierarchy.period)
+        )
+        due = np.add.outer(piece.issues, ahead)
+        first, stop = int(due.min()), int(due.max()) + 1
+        leaves = self.observed(self.observed_columns(layout, piece.key.series), first, stop)[due - first]
+        if layout.temporal:
+            return hierarchy.aggregate(leaves.swapaxes(1, 2).reshape(len(due), -1))
+        own = self.observed(_places(self._places[1], layout.nodes), first, stop)[due - first]
+        return np.where(np.isnan(own), hierarchy.aggregate(leaves), own)
 
-    def _require_same(
-        self, resumed: OnlineReconciler, progress: Progress, hierarchy: Hierarchy, settings: dict[str, Any]
+    def observed_columns(self, layout: Layout, series: str | None) -> Any:
+        return _places(self._places[1], layout.observed(series))
+
+    def columns(self, layout: Layout, series: str | None) -> Any:
+        return _places(self._places[0], layout.names(series))
+
+
+class _Walk:
+    """One learner on its way. It has observed the tick `now`, and has not issued that tick's forecasts."""
+
+    reconciler: OnlineReconciler
+    now: int
+
+    def __init__(
+        self, replay: Replay, key: Key, rows: Integers, first_wanted: int, take: Callable[[Piece], None], pieces: int
     ) -> None:
-        if not same_sums(hierarchy, resumed.hierarchy):
-            raise ValueError("the hierarchy differs from the saved state's; start a new state for it")
-        if set(self.models) != set(progress.models):
-            raise ValueError(
-                f"{self.frame.source} has the models {shorten(self.models)}, but the saved state "
-                f"{shorten(progress.models)}"
-            )
-        for name, value in settings.items():
-            if getattr(resumed.settings, name) != value:
-                raise ValueError(f"the saved state has {name}={getattr(resumed.settings, name)!r}, not {value!r}")
+        self._replay, self._key, self._rows, self._first_wanted, self._take = replay, key, rows, first_wanted, take
+        self._issues, self._ahead = replay.issues[rows], replay.ahead[rows]
+        self._starts = np.flatnonzero(np.diff(self._issues, prepend=self._issues[:1] - 1, append=self._issues[-1:] + 1))
+        self._cutoffs = self._issues[self._starts[:-1]]
+        self._longest = max(1, min(_CHUNK_CUTOFFS, len(self._cutoffs) // pieces))
+        self.first = int(self._issues[0]) if len(rows) else 0
+        memory = replay.memory
+        self._base = memory.forecasts.columns.get(key.model)
+        self._quantiles = {
+            quantile: memory.forecasts.columns[name]
+            for name, (model, quantile) in memory.roles.items()
+            if model == key.model and quantile is not None and name in memory.forecasts.columns
+        }
+
+    def start(self) -> None:
+        self._use(int(np.searchsorted(self._replay.switches, self.first, side="right")))
+        self.now = self.first - 1
+        self.reconciler = self._replay.new_reconciler(self._key, self._layout, np.unique(self._ahead).tolist())
+
+    def resume(self, reconciler: OnlineReconciler, now: int) -> None:
+        self._use(0)
+        self.reconciler, self.now = reconciler, now
+        if not self._layout.temporal and not np.isin(self._ahead, reconciler.settings.horizons).all():
+            self.reconciler = reconciler.with_horizons(np.unique(self._ahead).tolist())
+
+    def follow_hierarchy(self) -> None:
+        if (epoch := int(np.searchsorted(self._replay.switches, self.now, side="right"))) > self._epoch:
+            self._use(epoch)
+            self.reconciler = self.reconciler.with_hierarchy(self._layout.hierarchy)
+
+    def go_to(self, stop: int) -> None:
+        if stop == self.now:
+            return
+        first, after_now, last = np.searchsorted(self._cutoffs, [self.now, self.now + 1, stop]).tolist()
+        if first < after_now:
+            self._one(first, self.reconciler.issue)
+        for chunk in self._chunks(after_now, last):
+            self._many(*chunk)
+        self._observe(stop)
+
+    def predict(self) -> None:
+        """The last cutoff is not issued, so that it can be corrected even where nothing is replayed."""
+        if len(self._rows) and self._cutoffs[-1] == self.now and self._rows[-1] >= self._first_wanted:
+            self._one(len(self._cutoffs) - 1, self.reconciler.predict)
+
+    def _use(self, epoch: int) -> None:
+        self._epoch, self._layout = epoch, self._replay.layouts[epoch]
+        self._columns = self._replay.columns(self._layout, self._key.series)
+        self._observed = self._replay.observed_columns(self._layout, self._key.series)
+
+    @property
+    def _tick_shape(self) -> tuple[int, ...]:
+        nodes = len(self._layout.nodes)
+        return (nodes,) if self._layout.temporal else (len(self.reconciler.settings.horizons), nodes)
+
+    def _chunks(self, first: int, last: int) -> Iterator[tuple[int, int]]:
+        """Runs of cutoffs that are wanted, or not wanted, as a whole."""
+        wanted = int(np.clip(np.searchsorted(self._rows[self._starts[:-1]], self._first_wanted), first, last))
+        length = max(1, min(self._longest, _CHUNK_VALUES // int(np.prod(self._tick_shape))))
+        return pairwise([*range(first, wanted, length), *range(wanted, last, length), last])
+
+    def _inputs(self, first: int, last: int, places: Integers, count: int) -> tuple[Floats, dict[float, Floats]]:
+        """The base forecasts and quantiles of some cutoffs, at these places among `count` ticks."""
+        rows, slots = self._slots(first, last, places)
+        assert self._base is not None
+        base, *others = (
+            _gather(values, rows, slots, self._columns, (count, *self._tick_shape))
+            for values in (self._base, *self._quantiles.values())
+        )
+        return base, dict(zip(self._quantiles, others, strict=True))
+
+    def _slots(self, first: int, last: int, places: Integers) -> tuple[Integers, Integers]:
+        part = slice(self._starts[first], self._starts[last])
+        slots = np.repeat(places, np.diff(self._starts[first : last + 1]))
+        if not self._layout.temporal:
+            horizons = self.reconciler.settings.horizons
+            slots = slots * len(horizons) + np.searchsorted(horizons, self._ahead[part])
+        return self._rows[part], slots
+
+    def _one(self, cutoff: int, method: Callable[..., Forecast]) -> None:
+        base, quantiles = self._inputs(cutoff, cutoff + 1, np.zeros(1, np.intp), 1)
+        forecast = method(base[0], base_quantiles=_part(quantiles, 0))
+        self._hand_over(cutoff, cutoff + 1, [forecast[None]])
+
+    def _many(self, first: int, last: int) -> None:
+        """Short waits between cutoffs are run as empty ticks; long ones are only observed."""
+        ticks, count = self._cutoffs[first:last], last - first
+        breaks = (np.flatnonzero(np.diff(ticks) > 1) + 1).tolist()
+        padded = (ticks[-1] - ticks[0] + 1 - count) * np.prod(self._tick_shape) <= _CALL_VALUES * len(breaks)
+        places = ticks - ticks[0] if padded else np.arange(count)
+        base, quantiles = self._inputs(first, last, places, int(places[-1]) + 1)
+        parts = []
+        for a, b in pairwise([0, *([] if padded else breaks), count]):
+            self._observe(int(ticks[a]) - 1)
+            self.now, span = int(ticks[b - 1]), slice(places[a], places[b - 1] + 1)
+            observed = self._replay.observed(self._observed, int(ticks[a]), self.now + 1)
+            parts.append(self.reconciler.run(base[span], observed, base_quantiles=_part(quantiles, span)))
+        self._hand_over(first, last, [parts[0][places]] if padded and breaks else parts)
+
+    def _observe(self, stop: int) -> None:
+        while self.now < stop:
+            first, self.now = self.now + 1, min(stop, self.now + max(1, _CHUNK_VALUES // len(self._layout.nodes)))
+            self.reconciler.observe(self._replay.observed(self._observed, first, self.now + 1))
+
+    def _hand_over(self, first: int, last: int, parts: list[Forecast]) -> None:
+        rows, slots = self._slots(first, last, np.arange(last - first))
+        if rows[0] >= self._first_wanted:
+            forecast, issues = parts[0] if len(parts) == 1 else concatenate(parts), self._cutoffs[first:last]
+            self._take(Piece(self._key, self.reconciler, self._layout, issues, rows, slots, self._columns, forecast))
+
+
+def _part(quantiles: dict[float, Floats], rows: Any) -> dict[float, Floats] | None:
+    return {quantile: values[rows] for quantile, values in quantiles.items()} or None
+
+
+def _places(position: Mapping[str, int], names: list[str]) -> Any:
+    """A slice where it can be, so that arrays are viewed and not copied."""
+    places = np.array([position[name] for name in names])
+    return slice(places[0], places[-1] + 1) if (np.diff(places) == 1).all() else places
+
+
+def _index(rows: Integers, columns: Any) -> Any:
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return slice(rows[0], rows[-1] + 1), columns
+    return (rows, columns) if isinstance(columns, slice) else np.ix_(rows, columns)
+
+
+def _gather(values: Floats, rows: Integers, slots: Integers, columns: Any, shape: tuple[int, ...]) -> Floats:
+    block = values[_index(rows, columns)]
+    if block.size < np.prod(shape):
+        block, given = np.full(shape, np.nan), block
+        block.reshape(-1, shape[-1])[slots] = given
+    return np.asarray(block.reshape(shape))

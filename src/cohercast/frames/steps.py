@@ -92,6 +92,12 @@ class Grid(NamedTuple):
         return ticks if 1 < ticks <= _LONGEST_SEASON else None
 
 
+def distinct(stamps: Stamps) -> Stamps:
+    """In rising order. On times, which come nearly sorted, this is several times as fast as `np.unique`."""
+    ordered = np.sort(stamps)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def plain_freq(freq: Any) -> str | int | None:
     """`freq` as text or a whole number, checked."""
     if freq is None or (isinstance(freq, Integral) and not isinstance(freq, bool) and int(freq) > 0):

@@ -23,6 +23,20 @@ class Earlier(NamedTuple):
     ends: Stamps = _NONE
 
 
+class Numbering(NamedTuple):
+    """What a timeline has settled: rising stamps and their ticks."""
+
+    stamps: Stamps = _NONE
+    ticks: Stamps = _NONE
+    slack: int = 0  # by which a time may miss its stamp
+    season: int | None = None  # the ticks in a day, a week or a year
+
+    def ticks_of(self, stamps: Any) -> Any:
+        """-1 for those that are none of the known times."""
+        place = np.minimum(np.searchsorted(self.stamps, stamps - self.slack), len(self.stamps) - 1)
+        return np.where(np.abs(self.stamps[place] - stamps) <= self.slack, self.ticks[place], -1)
+
+
 class Timeline:
     """A step that no column has is a gap, unless the calendar is closed then, as on weekends and their holidays.
 
@@ -43,8 +57,7 @@ class Timeline:
     ----------
     stamps, ticks : array of int
         Each distinct time in rising order, and its tick, from 0.
-    season : int or None
-        The ticks in a day, a week or a year.
+    numbering : Numbering
     """
 
     def __init__(
@@ -59,7 +72,7 @@ class Timeline:
         require_one_kind(*columns)
         self._columns, self._type, self._dated = columns, columns[0].coded.distinct.type, columns[0].kind != WHOLE
         self.zone: str | None = getattr(self._type, "tz", None)
-        self.stamps = np.unique(np.concatenate([earlier.stamps, *(times.stamps for times in columns)]))
+        self.stamps = steps.distinct(np.concatenate([earlier.stamps, *(times.stamps for times in columns)]))
         freq = steps.plain_freq(freq)
         self._clock, grid = self._best_reading(freq, forecasts)
         ticks = grid.ticks
@@ -73,8 +86,8 @@ class Timeline:
         elif (grid.pattern is not None and freq is None and holidays) or (listed and freq is None):
             ticks = np.arange(len(ticks))
         self._grid, self.ticks, self.length = grid, ticks, int(ticks[-1]) + 1
-        self._slack = grid.step.slack * self._dated if freq else min(grid.step.slack * self._dated, steps.HOUR)
-        self.season = grid.season() if self._dated else None
+        slack = grid.step.slack * self._dated if freq else min(grid.step.slack * self._dated, steps.HOUR)
+        self.numbering = Numbering(self.stamps, ticks, slack, grid.season() if self._dated else None)
         if grid.stray is not None:
             raise self.refusal(grid.stray, "breaks the pattern of the other times")
         sparsest = _SPARSEST_FORECASTS * (len(ticks) + 1000) if forecasts else _SPARSEST * len(ticks) + 1000
@@ -91,12 +104,7 @@ class Timeline:
 
     def positions(self, times: Times) -> Integers:
         """Each row's tick."""
-        return np.asarray(self.ticks[np.searchsorted(self.stamps, times.stamps)][times.coded.codes])
-
-    def ticks_of(self, stamps: Stamps) -> Integers:
-        """For any stamps; -1 for those that are none of the known times."""
-        place = np.minimum(np.searchsorted(self.stamps, stamps - self._slack), len(self.stamps) - 1)
-        return np.where(np.abs(self.stamps[place] - stamps) <= self._slack, self.ticks[place], -1)
+        return np.asarray(self.ticks[np.searchsorted(self.stamps, times.stamps)].take(times.coded.codes))
 
     def labels(self, ticks: Integers) -> Any:
         """The times of these ticks, as an Arrow array."""
@@ -144,7 +152,7 @@ class Timeline:
             )
             for times, old in zip(self._columns, (earlier.ends, earlier.starts), strict=True)
         )
-        always, if_closed = (np.unique(ticks[ends] - ticks[starts]) for ticks in (grid.slots, grid.ticks))
+        always, if_closed = (steps.distinct(ticks[ends] - ticks[starts]) for ticks in (grid.slots, grid.ticks))
         if len(if_closed) >= len(always) and (not grid.weekdays or np.array_equal(always, if_closed)):
             return None
         count = len(self.stamps)

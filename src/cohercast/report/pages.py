@@ -18,13 +18,14 @@ _FEW_FORECASTS = 200
 
 def reconciliation_page(
     models: Mapping[str, tuple[Forecast, ArrayLike, ArrayLike]],
-    horizons: Sequence[int] | None = None,
+    horizons: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
     weights: Mapping[str, tuple[ArrayLike, ArrayLike]] | None = None,
     delay: int | None = None,
 ) -> str:
     """HTML for each model's (forecast, base, outcome), shaped as for `cohercast.evaluate`.
 
-    `weights` gives a model's (ticks, thetas). The first tenth of the ticks counts as warm-up.
+    `horizons` may differ by model. `weights` gives a model's (ticks, thetas).
+    The first tenth of the ticks counts as warm-up.
     """
     findings: list[str] = []
     sections = []
@@ -37,13 +38,14 @@ def reconciliation_page(
                 f"{name}: these figures rest on only {len(forecast.mean)} sets of forecasts, and may be chance."
             )
         line = (slice(-120, None), 0) if forecast.mean.ndim > 2 else slice(-120, None)
+        ahead = horizons[name] if isinstance(horizons, Mapping) else horizons
         parts: list[Part] = [
             f"After a warm-up of {skip:,} of the {len(forecast.mean):,} sets of forecasts. RRMSE is the percent "
             "fall in RMSE; "
             "coverage is of 90% intervals; a lower CRPS is better.",
             levels,
             plots.fan(forecast, None, outcome, base, line),
-            plots.rrmse(accuracy.rrmse_by_horizon(forecast, base, outcome, skip, horizons)),
+            plots.rrmse(accuracy.rrmse_by_horizon(forecast, base, outcome, skip, ahead)),
         ]
         if not np.isnan(forecast.variance).all():
             parts.append(plots.coverage(accuracy.coverage(forecast, outcome, skip)))

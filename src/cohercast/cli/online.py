@@ -1,0 +1,127 @@
+"""`cohercast reconcile --method online`: one update of a `frames.Reconciler`, saved or new."""
+
+import inspect
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+import cohercast as cc
+from cohercast.cli import shared
+from cohercast.frames.columns import TARGET, Frame, shorten
+from cohercast.frames.live import Reconciler
+from cohercast.frames.memory import Key
+from cohercast.frames.replay import Piece, Replay
+from cohercast.frames.update import Options, Update
+from cohercast.io.state import resumed
+from cohercast.reconciliation.forecast import concatenate
+
+_BAR = 1000
+_SNAPSHOTS, _MOST_WEIGHTS, _MOST_SECTIONS = 60, 10**5, 24
+
+
+def run(
+    hierarchy: cc.Hierarchy,
+    output: Path | None,
+    report: Path | None,
+    forecasts: Frame,
+    state: Path | None = None,
+    actuals: Frame | None = None,
+    fitted: Frame | None = None,
+    overrides: Frame | None = None,
+    levels: tuple[float, ...] = (),
+    quantiles: tuple[float, ...] = (),
+    **settings: Any,
+) -> None:
+    if TARGET not in forecasts.names and actuals is None and fitted is None:
+        raise ValueError(f"{forecasts.source} has no column {TARGET!r} to learn from, and no --actuals are given")
+    options = {name: settings.pop(name, None) for name in ("freq", "models", "reach")}
+    live, trace, remarks = Reconciler(hierarchy, **settings), _Trace(), []
+    with resumed(state) as saved:
+        if saved is not None:
+            _require_same_settings(saved.options, live.options)
+            live = saved.with_hierarchy(hierarchy)
+            remarks = _differences(saved.hierarchy, live.hierarchy)
+        if not (levels or quantiles or live.options.suffixes):
+            levels = shared.LEVELS
+        live = live.with_options(levels or None, quantiles or None, **options)
+        with shared.progress(_BAR, "Reconciling") as bar:
+            done = 0.0
+
+            def watch(replay: Replay, piece: Piece, share: float) -> None:
+                nonlocal done
+                bar.update(round(_BAR * (done + share)) - round(_BAR * done))
+                done += share
+                if report:
+                    trace.add(replay, piece)
+
+            pieces = _SNAPSHOTS if report else 1
+            update = Update(live.memory, live.options, forecasts, actuals, fitted, overrides, watch, pieces)
+        if len(update.result):
+            shared.write_table(update.result, output, keep_others=state is not None)
+            if report:
+                shared.write_page(report, trace.page())
+        else:
+            update.remarks.append("nothing was written")
+        if state is not None:  # last, so that a run killed before this can simply be repeated
+            live.memory = update.memory
+            live.save(state)
+    for remark in (*remarks, *update.losses, *update.remarks):
+        click.echo(f"cohercast: {remark}", err=True)
+
+
+def _require_same_settings(old: Options, new: Options) -> None:
+    defaults = {name: each.default for name, each in inspect.signature(cc.OnlineReconciler).parameters.items()}
+    had = defaults | dict(old.settings) | old.timing._asdict()
+    for name, value in {**new.settings, "horizon": new.timing.horizon, "lead": new.timing.lead}.items():
+        if value is not None and had[name] != value and (name != "lead" or value or had[name]):
+            raise ValueError(f"the saved state has {name}={had[name]!r}, not {value!r}")
+
+
+def _differences(old: cc.Hierarchy, new: cc.Hierarchy) -> list[str]:
+    if new is old:
+        return []
+    was, now = (dict.fromkeys(map(str, hierarchy.nodes)) for hierarchy in (old, new))
+    added, gone = [node for node in now if node not in was], [node for node in was if node not in now]
+    parts = [f"{verb} {shorten(nodes)}" for verb, nodes in (("adds", added), ("drops", gone)) if nodes]
+    return [f"the hierarchy has changed: it {' and '.join(parts) or 'sums the same nodes in another way'}"]
+
+
+class _Trace:
+    """What the report shows of each model: its forecasts under the newest hierarchy, and its weights over time."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[Key, list[tuple[Piece, Any, Any]]] = defaultdict(list)
+        self._weights: dict[Key, list[tuple[int, Any]]] = defaultdict(list)
+
+    def add(self, replay: Replay, piece: Piece) -> None:
+        key, r = piece.key, piece.reconciler
+        if key not in self._pieces and len(self._pieces) == _MOST_SECTIONS:
+            return
+        if self._pieces[key] and self._pieces[key][-1][0].layout is not piece.layout:
+            self._pieces[key], self._weights[key] = [], []
+        self._pieces[key].append(
+            (piece, piece.gather(replay.memory.forecasts.columns[key.model]), replay.outcomes(piece))
+        )
+        if r.settings.window is None and len(r.hierarchy.nodes) * len(r.hierarchy.leaves) <= _MOST_WEIGHTS:
+            self._weights[key].append((r.ticks, r.weights(horizon=r.settings.horizons[0]).theta))
+
+    def page(self) -> str:
+        models, weights, horizons, delay = {}, {}, {}, 1
+        for key, parts in self._pieces.items():
+            name = ", ".join(filter(None, (key.model, key.series, f"lead {key.lead}" if key.lead else None)))
+            pieces, bases, outcomes = zip(*parts, strict=True)
+            models[name] = (
+                concatenate([piece.forecast for piece in pieces]),
+                np.concatenate(bases),
+                np.concatenate(outcomes),
+            )
+            if self._weights[key]:
+                weights[name] = tuple(zip(*self._weights[key], strict=True))
+            r, issues = pieces[-1].reconciler, np.concatenate([piece.issues for piece in pieces])
+            horizons[name] = r.settings.horizons
+            known = issues + max(r.settings.horizons) * r.hierarchy.period + (key.lead or 0)
+            delay = max(delay, int((np.searchsorted(issues, known) - np.arange(len(issues))).max()))
+        return cc.report.reconciliation_page(models, horizons, weights, delay)

@@ -48,7 +48,7 @@ def write(path: Path, memory: Memory, options: Options) -> None:
             "options": {**vars(options), "timing": options.timing._asdict()},
             "hierarchy": put(_hierarchy_bytes(memory.hierarchy)),
             "changes": [(cutoff, put(_hierarchy_bytes(hierarchy))) for cutoff, hierarchy in memory.changes],
-            "learners": [(key, put(learner.whole().to_bytes())) for key, learner in memory.learners.items()],
+            "learners": [(key, put(learner.whole().__getstate__())) for key, learner in memory.learners.items()],
             "residuals": [(key, panel(each)) for key, each in memory.residuals.items()],
             **{name: panel(getattr(memory, name)) for name in _PANELS},
             "calendar": [
@@ -67,7 +67,7 @@ def _plain(value: Any) -> Any:
 
 def _hierarchy_bytes(hierarchy: Hierarchy) -> bytes:
     """The smallest reconciler that holds it, so that hierarchies have one saved form."""
-    return OnlineReconciler(hierarchy, forgetting=1.0, strength=1.0, window=1).to_bytes()
+    return OnlineReconciler(hierarchy, forgetting=1.0, strength=1.0, window=1).__getstate__()
 
 
 def read(path: Path) -> tuple[Memory, Options]:
@@ -107,7 +107,8 @@ def _from_archive(archive: zipfile.ZipFile) -> tuple[Memory, Options]:
         return Panel([str(name) for name in each["names"]], cutoffs, times, columns)
 
     def reconciler(name: str) -> OnlineReconciler:
-        return OnlineReconciler.from_bytes(get(name))
+        (made := OnlineReconciler.__new__(OnlineReconciler)).__setstate__(get(name))
+        return made
 
     stamps, ticks = np.array([np.frombuffer(get(name), "<i8") for name in header["calendar"][:2]])
     numbers: dict[str, Any] = {name: whole_number(name, header[name], BEFORE_ALL, 2**63 - 1) for name in _NUMBERS}
@@ -132,6 +133,14 @@ def _from_archive(archive: zipfile.ZipFile) -> tuple[Memory, Options]:
     return memory, Options(**options | {"timing": Timing(**options["timing"])})
 
 
+def _member(fleet: OnlineReconciler, i: int) -> OnlineReconciler:
+    settings: Any = vars(fleet.settings) | {"batch": None}
+    lone = OnlineReconciler(fleet.hierarchy, **settings)
+    lone._state.restore({name: values[i : i + 1] for name, values in fleet._state.export().items()})
+    lone._engine.position = fleet._engine.position
+    return lone
+
+
 def _from_version_1(fleet: OnlineReconciler, progress: Mapping[str, Any]) -> tuple[Memory, Options]:
     """One member a model, just after the last cutoff. Its step of time stays, since its horizons count in that."""
     models, horizon, hierarchy = list(map(str, progress["models"])), progress["horizon"], fleet.hierarchy
@@ -148,7 +157,7 @@ def _from_version_1(fleet: OnlineReconciler, progress: Mapping[str, Any]) -> tup
     memory = Memory(
         hierarchy,
         checkpoint=int(cutoffs[-1]),
-        learners={Key(model): Learner.of(fleet.member(i)) for i, model in enumerate(models)},
+        learners={Key(model): Learner.of(_member(fleet, i)) for i, model in enumerate(models)},
         actuals=Panel([str(leaf) for leaf in hierarchy.leaves], due, due, {TARGET: values.reshape(len(due), -1)}),
         sums=Panel(models, cutoffs, cutoffs, {SUM: np.full((len(cutoffs), len(models)), np.nan)}),
         roles={model: (model, None) for model in models},

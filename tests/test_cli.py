@@ -1,8 +1,6 @@
 import json
 import os
 import re
-import signal
-import subprocess
 import sys
 
 import numpy as np
@@ -13,24 +11,7 @@ from numpy.testing import assert_allclose
 
 import cohercast as cc
 from benches.synthetic import TREE, cross_validation, nixtla_hierarchy
-from cohercast.cli import main
-
-EDGES = {"total": ["east", "west"], "east": ["a", "b", "c"], "west": ["d", "e"]}
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capfd):
-    """Runs a command in an empty folder, checks its status, and returns what it printed."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "tree.json").write_text(json.dumps(EDGES))
-
-    def run(command, status=0):
-        assert main(command.split() if isinstance(command, str) else command) == status, capfd.readouterr().err
-        printed = capfd.readouterr()
-        assert status < 2 or printed.err.count("\n") == 1
-        return printed.out + printed.err
-
-    return run
+from tests.conftest import EDGES
 
 
 def test_every_form_of_hierarchy_and_file_gives_the_frame_apis_result(run):
@@ -51,86 +32,6 @@ def test_every_form_of_hierarchy_and_file_gives_the_frame_apis_result(run):
         result = pd.read_parquet(output) if "parquet" in output else pd.read_csv(output, parse_dates=["ds", "cutoff"])
         pd.testing.assert_frame_equal(result, expected, check_dtype=False)
     assert run("reconcile cv.csv --hierarchy tree.json --method ols").startswith("unique_id,ds,cutoff,y,m,m/ols\n")
-
-
-def write_batches(horizon=3, step=2, count=4):
-    cv, _ = cross_validation(TREE, 5 * count, horizon, step)
-    for i, cutoffs in enumerate(np.split(cv["cutoff"].unique().to_numpy(), count)):
-        cv[cv["cutoff"].isin(cutoffs)].to_csv(f"{i}.csv", index=False)
-    return cc.frames.reconcile_online(cv, TREE, level=[80, 95])
-
-
-def assert_outputs_equal(expected, names):
-    result = pd.concat([pd.read_csv(name, parse_dates=["ds", "cutoff"]) for name in names])
-    merged = expected.merge(result, on=["unique_id", "ds"] + ["cutoff"] * ("cutoff" in result))
-    assert len(merged) == len(expected) == len(result)
-    assert_allclose(merged["m/online-lo-80_x"], merged["m/online-lo-80_y"], rtol=1e-11)
-
-
-def test_resuming_equals_one_pass_and_never_learns_a_batch_twice(run, tmp_path):
-    expected = write_batches()
-    for i in range(4):
-        run(f"reconcile {i}.csv --hierarchy tree.json --state s -o out{i}.csv")
-        state = (tmp_path / "s").read_bytes()
-        assert "learned already" in run(f"reconcile {i}.csv --hierarchy tree.json --state s -o again{i}.csv")
-        assert (tmp_path / f"again{i}.csv").read_text() == (tmp_path / f"out{i}.csv").read_text()
-        assert (tmp_path / "s").read_bytes() == state
-    assert "nothing was written" in run("reconcile 1.csv --hierarchy tree.json --state s -o out1.csv")
-    assert_outputs_equal(expected, [f"out{i}.csv" for i in range(4)])
-    assert "forgetting='auto', not 0.9" in run("reconcile 3.csv --hierarchy tree.json --state s --forgetting 0.9", 2)
-
-
-def test_a_live_schedule_learns_from_a_separate_file_of_actuals(run):
-    cv, series = cross_validation(TREE, 6, 3)
-    for i, (cutoff, batch) in enumerate(cv.groupby("cutoff")):
-        batch.drop(columns="y").to_csv("now.csv", index=False)
-        series[series["ds"] <= cutoff].to_csv("actuals.csv", index=False)
-        run(f"reconcile now.csv --actuals actuals.csv --hierarchy tree.json --state s -o out{i}.csv")
-    assert_outputs_equal(cc.frames.reconcile_online(cv, TREE, level=[80]), [f"out{i}.csv" for i in range(6)])
-
-
-def test_a_growing_file_without_cutoffs_resumes(run):
-    frame = cross_validation(TREE, 12, 1)[0].drop(columns="cutoff")
-    for end in frame["ds"].unique()[[1, 2, 7, 11]]:
-        frame[frame["ds"] <= end].to_csv("all.csv", index=False)
-        run("reconcile all.csv --horizon 4 --hierarchy tree.json --state s -o out.csv")
-    expected = cc.frames.reconcile_online(frame, TREE, horizon=4).sort_values(["ds", "unique_id"])
-    assert_allclose(
-        pd.read_csv("out.csv").sort_values(["ds", "unique_id"])["m/online"], expected["m/online"], rtol=1e-11
-    )
-
-
-def test_a_batch_that_arrives_beyond_reach_is_refused(run):
-    write_batches(step=4)
-    for i in (0, 2):
-        run(f"reconcile {i}.csv --hierarchy tree.json --state s -o out.csv --reach 0")
-    assert "in order of time" in run("reconcile 1.csv --hierarchy tree.json --state s -o out.csv", 2)
-
-
-KILLED_AT_RENAME = """
-import os, signal, sys, itertools
-from cohercast.cli import main
-calls, replace = itertools.count(), os.replace
-os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == int(sys.argv[1]) else replace(*paths)
-main(sys.argv[2:])
-"""
-
-
-def test_kills_and_second_copies_lose_nothing(run):
-    expected = write_batches(count=5)
-    commands = [f"reconcile {i}.csv --hierarchy tree.json --state s -o out{i}.csv" for i in range(5)]
-    copies = [subprocess.Popen([sys.executable, "-m", "cohercast", *commands[0].split()]) for _ in range(3)]
-    assert [copy.wait() for copy in copies] == [0, 0, 0]
-    for rename, command in enumerate(commands[1:3]):  # of the output, and of the state
-        assert (
-            subprocess.run([sys.executable, "-c", KILLED_AT_RENAME, str(rename), *command.split()]).returncode
-            == -signal.SIGKILL
-        )
-        run(command)
-    for command in commands[3:]:
-        run(command)
-    assert not [name for name in os.listdir() if name.endswith(".tmp")]
-    assert_outputs_equal(expected, [f"out{i}.csv" for i in range(5)])
 
 
 def wide(rows=400):
@@ -256,32 +157,6 @@ def test_raw_public_files(run, data):
     gaps = sliding_window_view(pd.read_csv(data / "load_california_raw.csv").filter(like="actual").isna(), 192, axis=0)
     assert cc.Summary.load("r.json").counts()["with_gaps"] == gaps.any(axis=-1).sum() > 0
     assert re.search("repeats.*02:00:00.*UTC", run(["score", str(data / "load_pjm_untidy.csv"), "--horizon", "96"], 2))
-
-
-@pytest.mark.parametrize(("step", "kept"), [(24, range(13, 37)), (1, [3]), (1, [1, 7])])
-def test_horizons_with_holes_resume_one_cutoff_at_a_time(step, kept, run):
-    cv, series = cross_validation(TREE, 9, max(kept), step)
-    cv = cv[((cv["ds"] - cv["cutoff"]) // pd.Timedelta("1h")).isin(kept)]
-    cv = cv.drop(cv.index[(cv["cutoff"] == cv["cutoff"].min()) & (cv["ds"] == cv["ds"].min())][: 8 * (len(kept) > 1)])
-    for i, (_, batch) in enumerate(cv.groupby("cutoff")):
-        batch.to_parquet("now.parquet")
-        run(f"reconcile now.parquet --hierarchy tree.json --state s -o out{i}.csv")
-    assert cc.frames.Reconciler.load("s").reconciler("m").settings.horizons == tuple(kept)
-    assert_outputs_equal(cc.frames.reconcile_online(cv, TREE, level=[80]), [f"out{i}.csv" for i in range(9)])
-    if step == 24:
-        errors = (cv["y"] - cv["m"])[cv["cutoff"] > cv["cutoff"].min()] ** 2
-        assert cc.frames.summarize(cv, series).models()["mse"][0] == pytest.approx(errors.mean())
-
-
-def test_a_scheduled_run_says_when_it_learns_nothing_and_repeats_with_its_settings(run, tmp_path):
-    for i, (_, batch) in enumerate(cross_validation(TREE, 2, 1)[0].groupby("cutoff")):
-        batch.assign(y=np.nan).to_csv("now.csv", index=False)
-        printed = run("reconcile now.csv --hierarchy tree.json --state s -o out.csv")
-        assert ("nothing was learned" in printed) == (i == 1)
-    write_batches()
-    run("reconcile 0.csv --hierarchy tree.json --state t -o a.csv --strength 1000")
-    run("reconcile 0.csv --hierarchy tree.json --state t -o b.csv")
-    assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text()
 
 
 @pytest.mark.parametrize(("frequency", "spelling"), [("D", "%Y%m%d"), ("MS", "%Y%m"), ("QS", None), ("MS", "%b %Y")])

@@ -31,9 +31,9 @@ def assert_same(parts, expected):
     assert_allclose(result[columns], expected[columns], rtol=1e-9)
 
 
-def on_calendar(times, cutoffs, horizon):
+def on_calendar(times, cutoffs, horizon, models=("m",)):
     """(frame, series), with the hours of `cross_validation` replaced by these times."""
-    frames = cross_validation(TREE, cutoffs, horizon)
+    frames = cross_validation(TREE, cutoffs, horizon, 1, models)
     start = frames[1]["ds"].min()
     return [
         frame.assign(**{name: times[(frame[name] - start) // HOUR] for name in ("ds", "cutoff") if name in frame})

@@ -86,7 +86,7 @@ def test_the_lowest_versions_that_are_declared(wheel, tmp_path):
     }
     lowest = [re.sub(">=", "==", line) for line in declared if ">=" in line]
     environment = Environment(tmp_path, wheel, *lowest, "pytest", "hypothesis", "scikit-learn", "polars", "xarray")
-    names = ("hierarchy", "online", "batch", "scoring", "evaluation", "frames", "cli", "dask", "readers")
+    names = ("hierarchy", "online", "batch", "scoring", "evaluation", "frames", "live", "cli", "dask", "readers")
     environment.python(
         "-m",
         "pytest",

@@ -118,7 +118,7 @@ class Intake:
             stamps = timeline.stamps[np.searchsorted(timeline.ticks, ticks)]
             return rows, (stamps, stamps)
         order = np.argsort(cutoffs.stamps)
-        issues, rank = timeline.numbering.ticks_of(cutoffs.stamps[order]), np.argsort(order).take(cutoffs.coded.codes)
+        issues, rank = timeline.ticks_of(cutoffs.stamps[order]), np.argsort(order).take(cutoffs.coded.codes)
         ahead = due - issues.take(rank)
         if ahead.min() <= 0:
             raise self._fault(
@@ -174,7 +174,7 @@ class Intake:
         memory, timeline = self._before, self.timeline
         if not memory.learners:
             return None
-        ticks = timeline.numbering.ticks_of(memory.calendar.stamps)
+        ticks = timeline.ticks_of(memory.calendar.stamps)
         if len(ticks) > 1 and np.diff(ticks).min() != np.diff(memory.calendar.ticks).min():
             nearest = int(np.diff(timeline.stamps).argmin()) + 1
             raise timeline.refusal(nearest, "does not keep to the step of the earlier forecasts")

@@ -74,7 +74,7 @@ def _with_rows(frame: Frame, intake: Intake, cells: Integers) -> Frame:
     """The frame, and then rows that hold only the keys of these cells."""
     forecasts, timeline, layout = intake.memory.forecasts, intake.timeline, intake.layout
     rows, places = np.divmod(cells, len(forecasts.names))
-    names, due = [forecasts.names[i] for i in places], timeline.numbering.ticks_of(forecasts.times[rows])
+    names, due = [forecasts.names[i] for i in places], timeline.ticks_of(forecasts.times[rows])
     keys: dict[str, Any] = {ID: names}
     if layout.temporal:
         keys[ID], _, keys[NODE] = zip(*(name.rpartition("@") for name in names), strict=True)

@@ -106,6 +106,9 @@ class Timeline:
         """Each row's tick."""
         return np.asarray(self.ticks[np.searchsorted(self.stamps, times.stamps)].take(times.coded.codes))
 
+    def ticks_of(self, stamps: Stamps) -> Integers:
+        return np.asarray(self.numbering.ticks_of(stamps))
+
     def labels(self, ticks: Integers) -> Any:
         """The times of these ticks, as an Arrow array."""
         grid, known = self._grid, np.searchsorted(self.ticks, ticks, side="right") - 1

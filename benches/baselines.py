@@ -2,6 +2,8 @@
 
 import numpy as np
 import scipy.fft
+import scipy.linalg
+import scipy.signal
 from numpy.lib.stride_tricks import sliding_window_view
 
 
@@ -89,3 +91,22 @@ def chunked_score(history, actual, forecast=None, segment=None, hop=None, taper=
     parts = [slice(first, first + size) for first in range(0, len(actual), size)]
     scores = [score_batch(history[at], actual[at], None if forecast is None else forecast[at], spectra) for at in parts]
     return {name: np.concatenate([part[name] for part in scores]) for name in scores[0]}
+
+
+def reference_error(history, actual, season):
+    """For one instance, by Yule and Walker's equations."""
+    order = min(max(len(history) // 4, 1), 192)
+
+    def continued(series, shrinkage):
+        if not len(series) or np.ptp(series) == 0:
+            return np.full(len(actual), series.sum() / max(len(series), 1))
+        deviations = series - series.mean()
+        by_lag = scipy.fft.irfft(np.abs(scipy.fft.rfft(deviations, 2 * len(series))) ** 2)[: order + 1]
+        column = by_lag[:-1] * np.r_[1 + shrinkage, np.ones(order - 1)]
+        denominator = np.r_[1, -scipy.linalg.solve_toeplitz(column, by_lag[1:])]
+        start = scipy.signal.lfiltic([1], denominator, deviations[::-1][:order])
+        return series.mean() + scipy.signal.lfilter([1], denominator, np.zeros(len(actual)), zi=start)[0]
+
+    walked = history[-1] + continued(np.diff(history), 0.5 * order / len(history)).cumsum()
+    forecasts = np.array([continued(history, 0.02), walked, np.resize(history[-season:], len(actual))])
+    return np.cbrt(((forecasts - actual) ** 2).mean(axis=1)).prod()

@@ -24,9 +24,9 @@ CURVES = {}
 PLOT = Path("build/scaling.png")
 
 
-def by_length(length):
+def by_length(function, length):
     x, y = noise(2, max(8, 2**21 // length), length)
-    return partial(cc.score, x, y), len(x) * np.log2(length)
+    return partial(function, x, y), len(x) * np.log2(length)
 
 
 def after_history(ticks):
@@ -38,7 +38,12 @@ def after_history(ticks):
 
 # What is timed: (sizes, the expected slope, size to (call, what its time is divided by)).
 LAWS = {
-    "score: time per instance / log N, against N": (2 ** np.arange(6, 21), 1, by_length),
+    "score: time per instance / log N, against N": (2 ** np.arange(6, 21), 1, partial(by_length, cc.score)),
+    "reference_error: time / log N, against history N": (
+        2 ** np.arange(6, 21),
+        1,
+        partial(by_length, lambda x, y: cc.reference_error(x, y[:, :24])),
+    ),
     "score: time against instances": (4 ** np.arange(5, 10), 1, lambda n: (partial(cc.score, *noise(2, n, 96)), 1)),
     "run: time per tick against ticks of history": (10 ** np.arange(5, 9), 0, after_history),
     "run: time per tick against leaves": (

@@ -315,6 +315,26 @@ def _(function):
     yield Contender("cohercast", calls[function], 14_000)
 
 
+@row("reference_error, {} + {} values", "instance", [(96, 96), (24, 1), (2048, 24)])
+def _(length, horizon):
+    x, y = np.hsplit(noise(2**19 // length, length + horizon), [length])
+    yield Contender("cohercast", partial(cc.reference_error, x, y, 12), len(x))
+    one_by_one = partial(baselines.reference_error, x[0], y[0], 12)
+    yield Contender("NumPy and SciPy", one_by_one, 1, 100 if length == 96 else None)
+
+
+@row("frames.evaluate, 555 series, 20 cutoffs of 12", "row")
+def _():
+    from utilsforecast import evaluation, losses
+
+    h = synthetic.grouped()
+    cv, series = synthetic.cross_validation(h, 20, 12, 12, ["a", "b"])
+    metrics = [losses.mae, losses.rmse, partial(losses.mase, seasonality=12)]
+    ours = partial(cc.frames.evaluate, cv, h, series, ["mae", "rmse", "mase"], season=12)
+    yield Contender("cohercast", ours, len(cv))
+    yield Contender("utilsforecast", partial(evaluation.evaluate, cv, metrics, train_df=series), len(cv), 2)
+
+
 BATCHES = {
     31: lambda: DAY,
     555: synthetic.grouped,

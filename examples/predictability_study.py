@@ -46,7 +46,7 @@ def study(values, channels, horizon, period, name, pictures):
     history, actual = windows(values[split - horizon :], horizon, horizon)
     models = forecasters([part[complete] for part in train], history, min(period, horizon))
 
-    summary = cc.Summary()
+    summary = cc.Summary(difficulty="scp", season=period)
     summary.update(history, actual, models, axis=-1, bands=3)
     print(summary)
     for stratum, label in ((None, "overall"), (0, "on the hardest fifth of SCP")):

@@ -119,7 +119,12 @@ CALLS = {
         {"base": BASE, "history": BASE, "proportions": "average_proportions"},
     ),
     "score": (cc.score, {**SCORING, "forecast": X, "bands": 3}),
-    "summary": (summarised, {**SCORING, "forecast": X, "bands": 3, "start": None}),
+    "summary": (summarised, {**SCORING, "forecast": X, "bands": 3, "start": None, "quantiles": {0.5: X}}),
+    "summary settings": (
+        lambda **settings: cc.Summary(**settings).update(X, X, X),
+        {"stride": 1, "strata": 5, "difficulty": "scp", "season": 1},
+    ),
+    "reference": (cc.reference_error, {"history": X, "actual": X, "season": 1, "axis": 1, "workers": 1}),
     "scan": (
         cc.scan,
         {"series": X.T, "horizon": 12, "forecast": None, "axis": 0, "stride": 1, "difference": False, **WELCH},

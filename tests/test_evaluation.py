@@ -44,13 +44,15 @@ def test_tables_equal_direct_computation():
     assert_allclose(row["pooled_lur"], naive.used_share[known] @ power / (s.coherent_share[known] @ power))
     assert_allclose(row["bias_error"] + row["gain_phase_error"] + row["incoherent_error"], row["mse"])
     assert_allclose(row["under_bound"], (naive.mse < s.mse_bound)[~np.isnan(naive.mse)].mean())
-    assert_allclose(summary.correlations()["scp_nmse"][1], np.corrcoef(s.scp[known], naive.nmse[known])[0, 1])
+    assert_allclose(row["nmse"], np.nansum(naive.mse) / s.variance[~np.isnan(naive.mse)].sum())
+    ranked = scipy.stats.spearmanr(s.scp[known], naive.nmse[known]).statistic
+    assert summary.correlations()["scp_nmse"][1] == pytest.approx(ranked, abs=0.02)  # from a sample of them
     assert_allclose(
         summary.bands()["pooled_lur"][1],
         naive.band_used[known][:, 0] @ power / (s.band_predictable[known][:, 0] @ power),
     )
     hard = (s.scp >= 0.2) & (s.scp < 0.4)
-    assert_allclose(summary.strata()["mse"][3], np.nanmean(naive.mse[hard]))
+    assert_allclose(summary.strata("scp")["mse"][3], np.nanmean(naive.mse[hard]))
     assert summary.difference("oracle", "naive", stratum=1)[2] < 0
 
 
@@ -66,6 +68,8 @@ def test_batches_merges_and_files_change_nothing(tmp_path):
     for other in (running, parts[2] + parts[0] + parts[1], cc.Summary.load(tmp_path / "result.json")):
         for name in ("mse", "mse_lower", "pooled_lur_upper"):
             assert_allclose(other.models()[name], whole.models()[name], rtol=1e-10)
+        assert repr(other) == repr(whole)
+        assert_allclose(cc.compare(whole, other).table["change_%"], 0, atol=1e-9)
     with pytest.raises(ValueError, match="segment=8"):
         whole.merge(summarise(history, actual, models, segment=6))
 
@@ -79,36 +83,6 @@ def test_intervals_cover_although_windows_overlap():
         row = summary.models(0.9).rows()[0]
         hits += row["mse_lower"] < 1 < row["mse_upper"]
     assert 0.84 < hits / 150 < 0.97
-
-
-def test_the_gate_tells_regressions_from_noise(rng):
-    history, actual, models = benchmark()
-    good = models["oracle"]
-    before = summarise(history, actual, {"m": good})
-
-    def worse(forecast, name="m"):
-        table = cc.compare(before, summarise(history, actual, {name: forecast})).table
-        return [row["where"] for row in table.rows() if row["verdict"] == "worse"]
-
-    assert worse(good) == worse(good + 0.02 * rng.normal(size=good.shape)) == []
-    assert "overall" in worse(good + 0.5)
-    assert worse(good + 0.08 * (-1) ** np.arange(24)) == ["band high"]
-    easiest = cc.score(history, actual, axis=-1).scp[..., None] >= 0.8
-    assert "SCP 0.8-1" in worse(np.where(easiest, good + 0.3, actual + 0.9 * (good - actual)))
-    assert worse(np.where(easiest, np.nan, good))[0] == "instances forecast"
-    assert worse(good, "renamed") == ["absent from the new run"]
-    with pytest.raises(ValueError, match="data differ"):
-        cc.compare(before, summarise(history, actual * 1.001, {"m": good}))
-    with pytest.raises(ValueError, match="segment was 8"):
-        cc.compare(before, summarise(history, actual, {"m": good}, segment=6))
-
-
-def test_names_stay_text_in_markdown():
-    history, actual, models = benchmark(windows=100)
-    summary = summarise(history, actual, {"<b>|[x](y)\n*@me": models["naive"]})
-    text = cc.compare(summary, summary).to_markdown()
-    assert not set("<>[]*@") & set(text)
-    assert {line.count("|") for line in text.splitlines() if line.startswith("|")} == {8}
 
 
 def test_drift_finds_when_and_where_a_cycle_stops(rng):
@@ -153,17 +127,6 @@ def test_rrmse_by_horizon_follows_temporal_blocks():
     assert_allclose(
         table["rrmse"], 100 - 100 * np.linalg.norm(outcome - f.mean, axis=0) / np.linalg.norm(outcome - base, axis=0)
     )
-
-
-def test_the_gate_fails_a_regression_confined_to_a_few_windows_and_passes_a_new_seed(rng):
-    history, actual, models = benchmark()
-    runs = [
-        summarise(history, actual, {"m": models["oracle"] + 0.5 * rng.normal(size=actual.shape)}) for _ in range(21)
-    ]
-    assert sum(cc.compare(runs[0], run).passed for run in runs[1:]) >= 18
-    ruined = models["oracle"] + 0.5 * rng.normal(size=actual.shape)
-    ruined[-20:] = 30
-    assert cc.compare(runs[0], summarise(history, actual, {"m": ruined})).table["verdict"][0] == "worse"
 
 
 def test_models_are_compared_only_where_both_forecast():

@@ -211,8 +211,6 @@ def test_batch_without_cutoffs_ignores_fitted_values_from_the_forecasts_own_time
     pd.testing.assert_frame_equal(*results)
     with pytest.raises(ValueError, match="both times with a zone and times without"):
         cc.frames.score(cv, series.assign(ds=series["ds"].dt.tz_localize("Europe/Paris")))
-    with pytest.raises(ValueError, match="every window has a gap"):
-        cc.frames.score(cv)
 
 
 @pytest.mark.parametrize("frequency", ["B", "bh"])

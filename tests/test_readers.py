@@ -98,9 +98,9 @@ def test_states_with_a_valid_checksum_and_false_contents(tmp_path_factory, name,
 
 
 @settings(max_examples=150, deadline=10_000)
-@given(st.data())
-def test_results_with_false_contents(tmp_path_factory, data):
-    document = json.loads((FIXTURES / "result.v1.json").read_text())
+@given(st.sampled_from([1, 2]), st.data())
+def test_results_with_false_contents(tmp_path_factory, version, data):
+    document = json.loads((FIXTURES / f"result.v{version}.json").read_text())
     document = {key: document[key] for key in ("format", "version", "settings", "model_names", "sums")}
     spoil(document, data)
     path = tmp_path_factory.getbasetemp() / "forged.json"
@@ -132,6 +132,6 @@ def test_hierarchy_files(tmp_path_factory, named):
 
 
 def test_a_newer_result_is_refused(tmp_path):
-    (tmp_path / "new.json").write_text('{"format": "cohercast result", "version": 2}')
+    (tmp_path / "new.json").write_text('{"format": "cohercast result", "version": 3}')
     with pytest.raises(ValueError, match="newer"):
         cc.Summary.load(tmp_path / "new.json")

@@ -110,7 +110,7 @@ def test_horizons_with_holes_resume_one_cutoff_at_a_time(step, kept, run):
     assert cc.frames.Reconciler.load("s").reconciler("m").settings.horizons == tuple(kept)
     assert_outputs_equal(cc.frames.reconcile_online(cv, TREE, level=[80]), [f"out{i}.csv" for i in range(9)])
     if step == 24:
-        errors = (cv["y"] - cv["m"])[cv["cutoff"] > cv["cutoff"].min()] ** 2
+        errors = ((cv["y"] - cv["m"]) ** 2).groupby([cv["unique_id"], cv["cutoff"]]).mean()
         assert cc.frames.summarize(cv, series).models()["mse"][0] == pytest.approx(errors.mean())
 
 

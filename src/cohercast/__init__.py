@@ -8,10 +8,12 @@ from cohercast._tables import Table
 from cohercast.evaluation.accuracy import coverage, evaluate, rrmse_by_horizon
 from cohercast.evaluation.drift import drift
 from cohercast.evaluation.gate import Comparison, compare
+from cohercast.evaluation.ranking import Leaderboard, leaderboard
 from cohercast.evaluation.summary import Summary
 from cohercast.hierarchy import Hierarchy
 from cohercast.predictability.bands import Bands
 from cohercast.predictability.extensions import RandomFourierFeatures, score_multivariate, score_nonlinear
+from cohercast.predictability.reference import reference_error
 from cohercast.predictability.results import CrossSpectra, ModelScores, Scores
 from cohercast.predictability.scoring import scan, score, welch
 from cohercast.reconciliation.batch.forecast import BatchForecast
@@ -35,6 +37,7 @@ __all__ = [
     "CrossSpectra",
     "Forecast",
     "Hierarchy",
+    "Leaderboard",
     "ModelScores",
     "OnlineReconciler",
     "Prior",
@@ -50,7 +53,9 @@ __all__ = [
     "evaluate",
     "fit",
     "get_include",
+    "leaderboard",
     "reconcile",
+    "reference_error",
     "rrmse_by_horizon",
     "scan",
     "score",

@@ -7,13 +7,17 @@ cdef enum:
     STEPS_TOGETHER = 7  # of a scan
 
 cdef enum Kind:
-    SCORE, SCAN, WELCH, MULTIPLE
+    SCORE, SCAN, WELCH, MULTIPLE, ERRORS
 
 cdef enum:  # rows of the output; after them, each band's energy, then its predictable energy
     SHARE, BOUND, SCP, VARIANCE, INSTANCE_FIELDS
 
 cdef enum:  # rows that follow for each model; after them, each band's used energy, then its error
     MSE, LUR, USED, BIAS, MISMATCH, REMOVED, MODEL_FIELDS
+
+cdef enum:  # rows of the output of ERRORS; after them, each model's errors
+    LEVELS_ERROR, STEPS_ERROR, SEASONAL_ERROR, ABSOLUTE_SCALE, SQUARED_SCALE, HISTORY_VARIANCE, SINCE_GAP
+    KNOWN_STEPS, FUTURE_SIZE, FUTURE_VARIANCE, ERROR_FIELDS
 
 
 cdef struct Transform:  # a complex DFT of (segment, lanes)
@@ -58,6 +62,9 @@ cdef struct Job:
 
     double density  # WELCH: the scale of the spectra
     const double* overlap_correlation  # MULTIPLE: (bins, segments, 2), by lag
+
+    # ERRORS: the one segment is the whole history, padded with zeros.
+    Py_ssize_t season, order, octaves
 
 
 cdef struct Scratch:  # one thread's

@@ -11,7 +11,7 @@ import numpy as np
 
 cnp.import_array()
 
-KINDS = {"score": SCORE, "scan": SCAN, "welch": WELCH, "multiple": MULTIPLE}
+KINDS = {"score": SCORE, "scan": SCAN, "welch": WELCH, "multiple": MULTIPLE, "errors": ERRORS}
 AXES = MOST_AXES
 
 cdef double CHUNK_VALUES = 2e7  # values transformed between looks at Ctrl-C
@@ -32,6 +32,12 @@ cdef void carve(const Job* job, Py_ssize_t lanes, Scratch* scratch, Arena* arena
     cdef Py_ssize_t block = min(n, <Py_ssize_t>SEGMENT_BLOCK), steps = STEPS_TOGETHER if job.kind == SCAN else 1
     scratch.transform = take(arena, 2 * (job.segment + 1) * lanes)
     scratch.transformed = take(arena, 0 if job.transform.in_place else 2 * job.segment * lanes)
+    if job.kind == ERRORS:
+        scratch.history, scratch.actual = take(arena, job.length * lanes), take(arena, tile)
+        scratch.forecast, scratch.spectra = take(arena, tile), take(arena, spectrum)
+        scratch.sums = take(arena, 2 * (job.length + job.horizon) * lanes)
+        scratch.matrices, scratch.band_sums = take(arena, 4 * (job.order + 1) * lanes), take(arena, job.octaves * lanes)
+        return
     if job.kind == SCAN:
         scratch.history = take(arena, job.chain_steps * job.hop * lanes + 2 * tile)
         scratch.actual = take(arena, 3 * job.ring * lanes)
@@ -64,10 +70,13 @@ cdef class Driver:
         cdef Job* job = &self.job
         self.kernel, self.owned, self.workers = <const SpectraKernel*>kernel, [transform], 1
         job.kind, job.horizon, job.models, job.difference = kind, horizon, models, grid.difference
-        job.length, job.segment, job.hop, job.segments = grid.length, grid.segment, grid.hop, grid.segments
-        job.bins, job.window = job.segment // 2 + 1, <double*>self.keep(grid.taper)
-        job.per_windowed_value = 1.0 / (job.segment * job.segments)
-        job.bands, job.band_of_bin = grid.band_count, <int*>self.keep(grid.band_of_bin)
+        job.length, job.segment, job.segments = grid.length, grid.segment, grid.segments
+        job.bins, job.per_windowed_value = job.segment // 2 + 1, 1.0 / (job.segment * job.segments)
+        if kind == ERRORS:
+            job.season, job.order, job.octaves = grid.season, grid.order, grid.octaves
+        else:
+            job.hop, job.window = grid.hop, <double*>self.keep(grid.taper)
+            job.bands, job.band_of_bin = grid.band_count, <int*>self.keep(grid.band_of_bin)
         job.transform.waves = <double*>self.keep(transform.waves)
         if job.transform.waves == NULL:
             job.transform.execute = <void (*)(void*, void*, void*) noexcept nogil><size_t>transform.plan.execute
@@ -125,7 +134,9 @@ cdef class Driver:
             return False
         pieces = (job.instances + lanes - 1) // lanes
         cdef double values = <double>lanes * job.segment * job.segments * (2 + job.models + job.history.channels)
-        if job.kind == SCAN:
+        if job.kind == ERRORS:
+            values += <double>lanes * job.horizon * job.order
+        elif job.kind == SCAN:
             job.series_length, job.origin_stride = series_length, origin_stride
             job.advance = job.hop // job.origin_stride * (job.instances // job.shape[0])
             job.chain_steps = min(CHAIN_STEPS, (job.instances + job.advance - 1) // job.advance)

@@ -11,6 +11,7 @@ import click
 import cohercast as cc
 from cohercast._files import replacing
 from cohercast.cli import PIPE_CLOSED
+from cohercast.evaluation.metrics import METRICS
 from cohercast.predictability.bands import BandsLike
 from cohercast.reconciliation.batch.methods import METHODS
 from cohercast.reconciliation.batch.proportions import RULES
@@ -135,8 +136,12 @@ def reconcile(**options: Any) -> None:
 @click.option("--freq", help="The step of time, such as 15min, D, B or MS. [default: as the times show]")
 @click.option("--stride", type=int, default=1, help="Without a cutoff column: ticks between origins.")
 @click.option(
-    "--series", type=_INPUT, help="With a cutoff column: a table of unique_id, ds and y to cut histories from."
+    "--series", type=_INPUT, multiple=True, help="A table of the series, for histories; once, or once for each file."
 )
+@click.option("--season", type=int, help="Ticks in a cycle. [default: as the calendar shows]")
+@click.option("--difficulty", type=click.Choice(["reference", "scp"]), default="reference", help="What gives strata.")
+@click.option("--baseline", help="Of a leaderboard. [default: a model with naive in its name, or else the first]")
+@click.option("--metric", type=click.Choice(METRICS[:-1]), help="Of a leaderboard. [default: mase]")
 @click.option("--actual-prefix", default="", help="In a wide table: how the columns of actual values start.")
 @click.option("--forecast-prefix", multiple=True, help="In a wide table: how one model's columns start; repeatable.")
 @click.option(
@@ -147,27 +152,32 @@ def reconcile(**options: Any) -> None:
 @click.option("--window", default="hann")
 @click.option("--difference", is_flag=True, help="Score first differences.")
 @click.option("--workers", type=int, default=1)
-@click.option("--json", "json_path", type=_OUTPUT, help="Write the result, for compare.")
+@click.option(
+    "--json", "json_path", type=_OUTPUT, help="Write the result, for compare; of several tasks, the leaderboard."
+)
 @click.option("--instances", type=_OUTPUT, help="Write each instance's scores as Parquet.")
 @_file_options
 def score(**options: Any) -> None:
-    """Score a long or wide table, or Time-Series-Library result folders."""
+    """Score tables, hubverse files or Time-Series-Library folders. Several tables or results make a leaderboard."""
     from cohercast.cli.scoring import run
 
     run(**options)
 
 
 @cli.command()
-@click.argument("before", type=_INPUT)
+@click.argument("before", nargs=-1, required=True, type=_INPUT)
 @click.argument("after", type=_INPUT)
 @click.option("--tolerance", type=float, default=0.01, help="The rise in error that passes, as a share.")
 @click.option("--confidence", type=float, default=0.95, help="That a rise is more than noise.")
+@click.option("--metric", type=click.Choice(METRICS), default="mse")
 @click.option("--markdown", type=_OUTPUT, help="Write the table for a CI summary.")
-def compare(before: Path, after: Path, tolerance: float, confidence: float, markdown: Path | None) -> int:
-    """Exit with 1 if a model got worse between two results of `score --json`."""
-    if markdown is not None and markdown.resolve() in (before.resolve(), after.resolve()):
+def compare(
+    before: tuple[Path, ...], after: Path, tolerance: float, confidence: float, metric: str, markdown: Path | None
+) -> int:
+    """Exit with 1 if a model got worse between results of `score --json`. BEFORE may be several, one a seed."""
+    if markdown is not None and markdown.resolve() in map(Path.resolve, (*before, after)):
         raise ValueError(f"{markdown} is an input; write the Markdown elsewhere")
-    comparison = cc.compare(cc.Summary.load(before), cc.Summary.load(after), tolerance, confidence)
+    comparison = cc.compare(map(cc.Summary.load, before), cc.Summary.load(after), tolerance, confidence, metric)
     click.echo(comparison)
     if markdown is not None:
         with replacing(markdown) as scratch:

@@ -10,7 +10,7 @@ import numpy as np
 
 import cohercast as cc
 from cohercast.cli import shared
-from cohercast.frames.columns import TARGET, Frame, shorten
+from cohercast.frames.columns import TARGET, Frame, plain_times, shorten
 from cohercast.frames.live import Reconciler
 from cohercast.frames.memory import Key
 from cohercast.frames.replay import Piece, Replay
@@ -93,7 +93,7 @@ class _Trace:
     """What the report shows of each model: its forecasts under the newest hierarchy, and its weights over time."""
 
     def __init__(self) -> None:
-        self._pieces: dict[Key, list[tuple[Piece, Any, Any]]] = defaultdict(list)
+        self._pieces: dict[Key, list[tuple[Piece, Any, Any, Any]]] = defaultdict(list)
         self._weights: dict[Key, list[tuple[int, Any]]] = defaultdict(list)
 
     def add(self, replay: Replay, piece: Piece) -> None:
@@ -102,17 +102,18 @@ class _Trace:
             return
         if self._pieces[key] and self._pieces[key][-1][0].layout is not piece.layout:
             self._pieces[key], self._weights[key] = [], []
-        self._pieces[key].append(
-            (piece, piece.gather(replay.memory.forecasts.columns[key.model]), replay.outcomes(piece))
-        )
+        forecasts, first = replay.memory.forecasts, np.unique(replay.issues[piece.rows], return_index=True)[1]
+        cutoffs = plain_times(forecasts.cutoffs[piece.rows][first], replay.memory.kind)
+        self._pieces[key].append((piece, piece.gather(forecasts.columns[key.model]), replay.outcomes(piece), cutoffs))
         if r.settings.window is None and len(r.hierarchy.nodes) * len(r.hierarchy.leaves) <= _MOST_WEIGHTS:
             self._weights[key].append((r.ticks, r.weights(horizon=r.settings.horizons[0]).theta))
 
     def page(self) -> str:
-        models, weights, horizons, delay = {}, {}, {}, 1
+        models, weights, horizons, times, delay = {}, {}, {}, {}, 1
         for key, parts in self._pieces.items():
             name = ", ".join(filter(None, (key.model, key.series, f"lead {key.lead}" if key.lead else None)))
-            pieces, bases, outcomes = zip(*parts, strict=True)
+            pieces, bases, outcomes, cutoffs = zip(*parts, strict=True)
+            times[name] = np.concatenate(cutoffs)
             models[name] = (
                 concatenate([piece.forecast for piece in pieces]),
                 np.concatenate(bases),
@@ -124,4 +125,4 @@ class _Trace:
             horizons[name] = r.settings.horizons
             known = issues + max(r.settings.horizons) * r.hierarchy.period + (key.lead or 0)
             delay = max(delay, int((np.searchsorted(issues, known) - np.arange(len(issues))).max()))
-        return cc.report.reconciliation_page(models, horizons, weights, delay)
+        return cc.report.reconciliation_page(models, horizons, weights, delay, times)

@@ -43,4 +43,5 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
     result = batch.Reconciled(frame, structure, method, past, models, given)
     shared.write_table(result.frame(suffixes), output)
     if pages:
-        shared.write_page(report, pages.reconciliation_page({model: result.of_model(model) for model in result.models}))
+        results = {model: result.of_model(model) for model in result.models}
+        shared.write_page(report, pages.reconciliation_page(results, times=dict.fromkeys(results, result.times())))

@@ -1,79 +1,82 @@
 """`cohercast score`."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 import pyarrow.parquet as pq
 
 import cohercast as cc
+from cohercast._checks import Integers
 from cohercast._files import replacing
 from cohercast.cli import shared
-from cohercast.frames import tslib, windows
-from cohercast.frames.columns import ID, TIME
-from cohercast.io import reading
-
-_PICTURED = 200_000  # instances kept for the report's pictures
+from cohercast.cli.sources import Sources
+from cohercast.evaluation.result_json import as_json
+from cohercast.frames.columns import ID
+from cohercast.frames.windows import Windows
 
 
 def run(
-    sources: tuple[Path, ...], json_path: Path | None, instances: Path | None, report: Path | None, **options: Any
+    sources: tuple[Path, ...],
+    json_path: Path | None,
+    instances: Path | None,
+    report: Path | None,
+    baseline: str | None,
+    metric: str | None,
+    difficulty: str,
+    **options: Any,
 ) -> None:
-    shared.check_outputs([*sources, options["series"]], [json_path, instances, report])
+    """What is left in `options`, once the sources have taken theirs, goes to `cohercast.score`."""
+    shared.check_outputs([*sources, *options["series"]], [json_path, instances, report])
     shared.require_ending(instances, ".parquet")
-    pages, source = cc.report if report else None, _open(sources, options)
-    summary, samples, rng = cc.Summary(), [], np.random.default_rng(0)
-    with ExitStack() as stack:
-        bar, writer = stack.enter_context(shared.progress(source.count, "Scoring")), None
-        for batch in source.batches(options, differenced=True):
-            summary.add(batch.scores, batch.differenced, batch.cutoffs)
-            if instances is not None:
-                table = source.table(batch)
-                if writer is None:
-                    scratch = stack.enter_context(replacing(instances))
-                    writer = stack.enter_context(pq.ParquetWriter(scratch, table.schema, use_dictionary=[ID]))
-                writer.write_table(table)
-            if pages:
-                kept = rng.random(batch.series.size) < _PICTURED / (source.count * source.width)
-                columns = {
-                    "origin": np.repeat(batch.cutoffs, source.width),
-                    "channel": batch.series,
-                    "scp": batch.scores.scp,
-                }
-                columns |= {"mse_bound": batch.scores.mse_bound} | {
-                    f"{name}-mse": m.mse for name, m in batch.scores.models.items()
-                }
-                samples.append({name: np.ravel(values)[kept] for name, values in columns.items()})
-            bar.update(len(batch.cutoffs))
-    click.echo(summary)
-    if json_path is not None:
-        summary.save(json_path)
+    pages, dialect = cc.report if report else None, shared.take_dialect(options)
+    tasks = Sources(dialect, **{field.name: options.pop(field.name) for field in fields(Sources)[1:]}).tasks(sources)
+    if instances is not None:
+        first = next(tasks)
+        if isinstance(first[1], cc.Summary) or next(tasks, None):
+            raise ValueError("--instances needs the forecasts of one task; score each file by itself for it")
+        tasks = chain([first])
+    summaries = {}
+    for name, task in tasks:
+        if isinstance(task, Windows):
+            with ExitStack() as stack:
+                task = task.summary(_chunks(task, name, instances, options, stack), difficulty, 5, options)
+        summaries[name] = task
+
+    if len(summaries) == 1 and baseline is None and metric is None:
+        click.echo(summary := summaries[name])
+        if json_path is not None:
+            summary.save(json_path)
+        if pages and report:
+            shared.write_page(report, pages.scoring_page(summary))
+        return
+    board = cc.leaderboard(summaries, baseline, metric or "mase")
+    click.echo(board)
+    if json_path is not None and len(summaries) == 1:
+        summaries[name].save(json_path)
+    elif json_path is not None:
+        document = {"format": "cohercast leaderboard", "version": 1, "metric": board.metric, "baseline": board.baseline}
+        tables = {name: getattr(board, name).rows() for name in ("table", "by_difficulty", "by_band", "tasks")}
+        shared.write_page(json_path, as_json(document | {"notes": board.notes} | tables))
     if pages and report:
-        sample = {name: np.concatenate([part[name] for part in samples]) for name in samples[0]}
-        sample["channel"] = np.array(source.names.to_pylist())[sample["channel"]]
-        shared.write_page(report, pages.scoring_page(summary, cc.Table(sample)))
+        shared.write_page(report, pages.leaderboard_page(board))
 
 
-def _open(sources: tuple[Path, ...], options: dict[str, Any]) -> windows.Windows:
-    """Takes from `options` all but those of `cohercast.score`."""
-    dialect = shared.take_dialect(options)
-    horizon, stride, series, models = (options.pop(name) for name in ("horizon", "stride", "series", "models"))
-    freq = options.pop("freq")
-    prefixes = {name: options.pop(name) for name in ("actual_prefix", "forecast_prefix")}
-    if all(path.is_dir() for path in sources):
-        shared.refuse_options(
-            "is for tables, not result folders", horizon=horizon, series=series, freq=freq, model=models, **prefixes
-        )
-        return tslib.of_folders(sources, stride)
-    if len(sources) > 1:
-        raise ValueError("give one table, or one or more Time-Series-Library result folders")
-    frame = reading.read(sources[0], dialect)
-    if ID in frame.names:
-        shared.refuse_options(f"is for wide tables, and {frame.source} has a {ID} column", **prefixes)
-        return windows.of_long(frame, series and reading.read(series, dialect), models or None, horizon, stride, freq)
-    shared.refuse_options(f"is for long tables, and {frame.source} has no {ID} column", series=series, model=models)
-    dated = [name for name, dtype in frame.table.schema.items() if dtype.is_temporal()]
-    time = TIME if TIME in frame.names else (dated or frame.names)[0]
-    return windows.of_wide(frame, time, prefixes["actual_prefix"], prefixes["forecast_prefix"], horizon, stride, freq)
+def _chunks(
+    windows: Windows, name: str, instances: Path | None, options: dict[str, Any], stack: ExitStack
+) -> Iterator[Integers]:
+    """The windows' chunks, showing progress and writing each one's rows of scores on the way."""
+    bar, writer = stack.enter_context(shared.progress(len(windows), f"Scoring {name}")), None
+    for chunk in windows.chunks():
+        yield chunk
+        if instances is not None:
+            table = windows.table(chunk, options)
+            if writer is None:
+                scratch = stack.enter_context(replacing(instances))
+                writer = stack.enter_context(pq.ParquetWriter(scratch, table.schema, use_dictionary=[ID]))
+            writer.write_table(table)
+        bar.update(len(chunk))

@@ -1,28 +1,35 @@
-"""`compare`: did a model get worse between two runs on the same data?"""
+"""`compare`: did a model get worse between runs on the same data?"""
 
 import math
-import operator
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from cohercast._checks import Floats, real_number
+from cohercast._checks import one_of, real_number
 from cohercast._tables import Table, cell
+from cohercast.evaluation.checks import LOSS_OF, Checks, row
+from cohercast.evaluation.metrics import METRICS
 from cohercast.evaluation.quantities import key
+from cohercast.evaluation.runs import Runs
 from cohercast.evaluation.summary import Summary
-from cohercast.evaluation.tally import Bootstrap, mean_of, paired
+from cohercast.evaluation.sums import Sums
+from cohercast.evaluation.tables import metric_names
 
-_SMALLEST_PART = 0.01  # of the overall error; a band or stratum below it is judged against this much
+_MOST_NAMED = 6  # parts of one model, in the headline
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """`table` has one row for each model and part of the data, with a verdict: worse, better, same or new."""
+    """`table` has a row for each model and part of the data, with a verdict: worse, better, same, skipped or new.
+
+    `before` and `after` are plain means. `change_%` counts every series alike, whatever its unit, so it need not be
+    their ratio. `noise_%` is how far chance could take it. `notes` says what limited the comparison.
+    """
 
     table: Table
     tolerance: float
+    metric: str = "mse"
+    notes: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -30,113 +37,122 @@ class Comparison:
 
     @property
     def headline(self) -> str:
-        worse = [row for row in self.table.rows() if row["verdict"] == "worse"]
-        if not worse:
-            return f"Passed: no model's error rose by more than {self.tolerance:.1%} and beyond noise."
-        return "Failed: " + "; ".join(f"{cell(row['model'])} is worse ({row['where']})" for row in worse) + "."
+        if self.passed:
+            return f"Passed: no model's {self.metric} got worse by more than {self.tolerance:.1%} and beyond noise."
+        return "Failed: " + "; ".join(f"{name} is worse ({parts})" for name, parts in _named(self.table, "worse")) + "."
 
     def to_frame(self, backend: str = "pandas") -> Any:
         return self.table.to_frame(backend)
 
     def to_markdown(self) -> str:
         names = list(self.table.columns)
-        rows = ([_as_text(value) for value in row.values()] for row in self.table.rows())
+        rows = ([_as_text(value) for value in found.values()] for found in self.table.rows())
         lines = ["| " + " | ".join(cells) + " |" for cells in (names, ["---"] * len(names), *rows)]
-        return "\n".join(["### Forecast quality", "", _as_text(self.headline), "", *lines, ""])
+        notes = [f"- {_as_text(note)}" for note in self.notes]
+        return "\n".join(["### Forecast quality", "", _as_text(self.headline), "", *lines, "", *notes, ""])
 
     def __repr__(self) -> str:
-        return f"{self.table}\n\n{self.headline}"
+        return "\n".join([repr(self.table), "", *map(cell, self.notes), self.headline])
 
 
-def compare(before: Summary, after: Summary, tolerance: float = 0.01, level: float = 0.95) -> Comparison:
-    """Compare each model's MSE overall, in each stratum of difficulty, and in each band.
+def compare(
+    before: Summary | Iterable[Summary],
+    after: Summary,
+    tolerance: float = 0.01,
+    level: float = 0.95,
+    metric: str = "mse",
+) -> Comparison:
+    """Test whether any model got worse: overall, or in a stratum, range of horizons, band, series or stretch of time.
 
-    A model is worse where its error rose by more than the share `tolerance` and by more than noise, judged
-    by a paired block bootstrap at `level` over all checks together. Where there are too few windows to
-    estimate noise, the tolerance alone decides. Losing a model, or some of its forecasts, is worse too.
+    Parameters
+    ----------
+    before : Summary, or several
+        Several runs of the same models, such as from different seeds, show how much a run varies by itself.
+    after : Summary of the same data
+    tolerance : float, default 0.01
+        The rise that passes, as a share.
+    level : float, default 0.95
+        The probability that equally good models pass all checks together.
+    metric : "mse", "mae", "rmse", "mase", "rmsse", "wape", "pinball", "wis" or "coverage"
+
+    Notes
+    -----
+    A model is worse where its scale-free error rose by more than the tolerance and by more than noise. Losing a
+    model, or some of its forecasts, is worse too.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> history, actual, noise = np.random.default_rng(0).normal(size=(3, 1, 500, 12))
+    >>> before, after = Summary(), Summary()
+    >>> before.update(history, actual, actual + noise, axis=-1)
+    >>> after.update(history, actual, actual + 1.05 * noise, axis=-1)
+    >>> result = compare(before, after)
+    >>> result.passed, round(float(result.table["change_%"][0]))
+    (False, 10)
     """
     tolerance, level = real_number("tolerance", tolerance), real_number("level", level, 0.5, 1 - 1e-6)
-    _require_comparable(before, after)
-    old, new, bootstrap = before._filled()[0], after._filled()[0], before._bootstrap()
-    checks = len(before.model_names) * (1 + before.settings["strata"] + len(before.settings["bands"]))
-    rows = []
-    for i, model in enumerate(before.model_names):
-        if model not in after.model_names:
-            rows.append(_row(model, "absent from the new run", old.mean(key(i, "mse")), math.nan, "worse"))
-            continue
-        j = after.model_names.index(model)
-        counts = [tally.cells[:, :, tally.index[key(at, "mse")], 1] for tally, at in ((old, i), (new, j))]
-        if (counts[1] < counts[0]).any():
-            rows.append(_row(model, "instances forecast", counts[0].sum(), np.minimum(*counts).sum(), "worse"))
-        for (where, *first), (_, *second) in zip(_parts(before, i), _parts(after, j), strict=True):
-            was, now = paired(old, first[0], new, second[0], first[1])
-            if was[:, 1].any():
-                means = float(mean_of(was.sum(axis=0))), float(mean_of(now.sum(axis=0)))
-                change, noise = means[1] - means[0], _noise(bootstrap, was, now, 1 - 2 * (1 - level) / max(checks, 2))
-                allowed = (tolerance + 1e-9) * max(means[0], _SMALLEST_PART * old.mean(key(i, "mse")))
-                matters = abs(change) > allowed and not abs(change) <= noise
-                rows.append(
-                    _row(model, where, *means, "same" if not matters else "worse" if change > 0 else "better", noise)
-                )
-    if not rows:
-        raise ValueError("there is nothing to compare: no model of the first run was scored on any window")
-    for j, model in enumerate(after.model_names):
-        if model not in before.model_names:
-            rows.append(_row(model, "overall", math.nan, new.mean(key(j, "mse")), "new"))
-    return Comparison(Table.from_rows(rows), tolerance)
+    summaries = [*(before if isinstance(before, Iterable) else [before]), after]
+    if len(summaries) < 2 or not all(isinstance(summary, Summary) for summary in summaries):
+        raise TypeError("before must be a Summary or several, and after a Summary; Summary.load reads a saved one")
+    runs = Runs([summary.sums for summary in summaries], LOSS_OF[one_of("metric", metric, METRICS)][0] == "pinball")
+    first, models = runs.all[0], _models_to_judge(runs, metric)
+    rows, notes = [], []
+    if not runs.scale_free:
+        notes.append(
+            "A run holds no scale-free errors, as a result of version 1 does not. MSE is compared in the data's own "
+            "unit, so small series count for little; score the baseline again to mend that."
+        )
+    elif metric not in ("mse", "mae", "pinball", "coverage"):
+        notes.append(f"Rows other than overall show {LOSS_OF[metric][0]} before and after.")
+    for model in first.models:
+        if model not in runs.new.models:
+            rows.append(row(model, "absent from the new run", _mean(first, model, metric), math.nan, "worse"))
+        elif model not in models:
+            rows.append(row(model, "overall", math.nan, _mean(runs.new, model, metric), "skipped"))
+        else:
+            checks = Checks(runs, model, metric, tolerance, (1 - level) / len(models))
+            rows += list(checks.rows())
+            notes += checks.notes
+    new = (model for model in runs.new.models if model not in first.models)
+    table = Table.from_rows(
+        rows + [row(model, "overall", math.nan, _mean(runs.new, model, metric), "new") for model in new]
+    )
+    notes += [f"Too small to test for {model}: {parts}." for model, parts in _named(table, "skipped", len(table))]
+    return Comparison(table, tolerance, metric, tuple(notes))
 
 
-def _require_comparable(before: Summary, after: Summary) -> None:
-    old, new = before._filled()[0], after._filled()[0]
-    for name, value in before.settings.items():
-        if after.settings[name] != value:
-            raise ValueError(f"the runs' settings differ: {name} was {value!r} and is now {after.settings[name]!r}")
-    if not before.model_names:
+def _models_to_judge(runs: Runs, metric: str) -> list[str]:
+    first = runs.all[0]
+    if not first.models:
         raise ValueError("the first run has no models to compare; score it with forecasts")
-    for name in ("variance", "mse_bound", "coherent_share"):  # these depend on the data alone
-        was, now = (tally.cells[:, :, tally.index[name]].sum(axis=1) for tally in (old, new))
-        if old.width != new.width or not np.allclose(was, now, rtol=1e-9, atol=0):
-            counts = (f"{summary.counts()['instances']:,}" for summary in (before, after))
-            raise ValueError(
-                "the runs' data differ: their histories or actual values are not the same "
-                f"({' and '.join(counts)} instances)"
-            )
+    if any(set(run.models) != set(first.models) for run in runs.all[:-1]):
+        raise ValueError(f"the baselines must have the same models, but have {[run.models for run in runs.all[:-1]]}")
+    held = {name.partition("_")[0] for name in metric_names(first)} if runs.scale_free else {"mse"}
+    if metric not in held:
+        raise ValueError(
+            f"the runs do not all hold {metric}; they can be compared on {', '.join(sorted(held & {*METRICS}))}"
+        )
+    models = [name for i, name in enumerate(first.models) if first.means.count(key(i, LOSS_OF[metric][0]))]
+    if not models:
+        raise ValueError("there is nothing to compare: no model of the first run was scored on any window")
+    return models
 
 
-def _parts(summary: Summary, model: int) -> Iterator[tuple[str, Any, Any]]:
-    """Each part's name, quantity and stratum."""
-    yield "overall", key(model, "mse"), None
-    for s, name in enumerate(summary.stratum_names):
-        yield f"SCP {name}", key(model, "mse"), s
-    for b, name in enumerate(summary.settings["bands"]):
-        yield f"band {name}", key(model, "error", b), None
+def _mean(run: Sums, model: str, metric: str) -> float:
+    return run.means.mean(key(run.models.index(model), metric))
 
 
-def _noise(bootstrap: Bootstrap, was: Floats, now: Floats, level: float) -> float:
-    """How far the mean change could stray by chance; NaN if that cannot be told.
-
-    A change that is concentrated in time would pass for its own noise, so each stretch's is first
-    capped at what the typical stretch, and the largest change in the other direction, make plausible.
-    """
-    changes = now[:, 0] - was[:, 0]
-    against = np.max(-np.sign(changes.sum()) * changes)
-    cap = max(2 * against, 3 * np.median(np.abs(changes[was[:, 1] > 0])))
-    capped = np.column_stack([np.clip(changes, -cap, cap), was[:, 1]])
-    estimate, _, upper = bootstrap.interval(operator.pos, capped, level=level)
-    return upper - estimate
-
-
-def _row(model: str, where: str, was: float, now: float, verdict: str, noise: float = math.nan) -> dict[str, Any]:
-    scale = 100 / was if was else math.nan
-    return {
-        "model": model,
-        "where": where,
-        "before": float(was),
-        "after": float(now),
-        "change_%": (now - was) * scale,
-        "noise_%": noise * scale,
-        "verdict": verdict,
-    }
+def _named(table: Table, verdict: str, most: int = _MOST_NAMED) -> list[tuple[str, str]]:
+    """Each model that has this verdict somewhere, and where."""
+    parts: dict[str, list[str]] = {}
+    for found in table.rows():
+        if found["verdict"] == verdict:
+            parts.setdefault(cell(found["model"]), []).append(cell(found["where"]))
+    return [
+        (model, ", ".join(where[:most]) + f" and {len(where) - most} more" * (len(where) > most))
+        for model, where in parts.items()
+    ]
 
 
 def _as_text(value: object) -> str:

@@ -1,43 +1,51 @@
-"""`Summary`: scores accumulated batch by batch, in constant memory."""
+"""`Summary`: scores and errors accumulated batch by batch, in memory that does not grow with the windows."""
 
 import copy
-import math
-import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from cohercast._checks import Floats, Integers, real_number, whole_number
+from cohercast._checks import Floats, Integers, one_of, real_number, whole_number
 from cohercast._files import replacing
-from cohercast._tables import Table
-from cohercast.evaluation import quantities, result_json
-from cohercast.evaluation.quantities import CORRELATIONS, key
-from cohercast.evaluation.tally import Bootstrap, Tally, paired
+from cohercast._tables import Table, cell
+from cohercast.evaluation import blocks, result_json, tables
+from cohercast.evaluation.instances import Instances, OwnDifficulty, measure
+from cohercast.evaluation.metrics import shared_levels
+from cohercast.evaluation.quantities import key
+from cohercast.evaluation.strata import OWN, REFERENCE, SCP, edges_of, stratum_names
+from cohercast.evaluation.sums import Sums, require_same, summed
+from cohercast.evaluation.tally import STRATUM
 from cohercast.predictability import jobs
-from cohercast.predictability.results import Scores, ratio
-from cohercast.predictability.scoring import Forecasts, score
+from cohercast.predictability.grid import Grid, grid_for
+from cohercast.predictability.results import SOLE_MODEL, Scores
+from cohercast.predictability.scoring import Forecasts
 
-_CHUNK = 2**14  # instances at a time
-_SIGNED = ("adjusted_share", "differenced_share")
-_OVERALL = ("scp", "coherent_share", "adjusted_share", "differenced_share", "mse_bound", "variance")
+_LAST_WINDOW = 2**62
 
 
 class Summary:
-    """Means, bands, strata, correlations and confidence intervals over any number of instances.
+    """Metrics, predictability, bands, strata and confidence intervals over any number of instances.
 
-    The first axis of every batch is taken as windows in order of time, continuing from the last batch.
+    The first axis of every batch is taken as windows in order of time, continuing from the last batch. Any other
+    axes but time hold the series.
 
     Parameters
     ----------
     stride : int, default 1
-        Ticks between one window and the next. It tells the bootstrap how far windows overlap; for
-        unrelated windows give history plus horizon, or more.
-    strata : int, default 5
-        Equal bins of SCP.
+        Ticks between one window and the next. It says how far windows overlap; for unrelated windows give twice
+        the horizon, or more.
+    strata : int or list of edges, default 5
+        Fixed bins of difficulty. Stratum 0 is the hardest.
+    difficulty : "reference", "scp" or callable, default "reference"
+        `reference_error` over the future's variance; SCP; or a function of (history, actual), each
+        (instances, time), that gives one number an instance, higher where it is harder.
+    season : int, default 1
+        Ticks in a cycle, for the reference error, MASE and RMSSE.
 
     Examples
     --------
@@ -50,14 +58,43 @@ class Summary:
     (1500, 1.0)
     """
 
-    def __init__(self, stride: int = 1, strata: int = 5) -> None:
-        self.settings: dict[str, Any] = {
-            "stride": whole_number("stride", stride),
-            "strata": whole_number("strata", strata, most=result_json.MOST_STRATA),
-        }
-        self.model_names: tuple[str, ...] = ()
-        self._tallies: tuple[Tally, Tally] | None = None
-        self._next = 0
+    def __init__(
+        self,
+        stride: int = 1,
+        strata: int | Iterable[float] = 5,
+        difficulty: str | OwnDifficulty = REFERENCE,
+        season: int = 1,
+    ) -> None:
+        self._own = difficulty if callable(difficulty) else None
+        kind = OWN if self._own else one_of("difficulty, if not a function,", difficulty, (REFERENCE, SCP))
+        edges = edges_of(strata, kind)
+        self._asked = {"stride": whole_number("stride", stride), "difficulty": kind, "strata": len(edges) + 1}
+        self._asked |= {"edges": edges, "season": whole_number("season", season), "dated": False}
+        self._sums: Sums | None = None
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self._asked if self._sums is None else self._sums.settings
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return () if self._sums is None else self._sums.models
+
+    @property
+    def stratum_names(self) -> list[str]:
+        return stratum_names(self.settings["edges"], self.settings["difficulty"])
+
+    @property
+    def sums(self) -> Sums:
+        if self._sums is None:
+            raise ValueError("this summary is empty; update it first")
+        return self._sums
+
+    @classmethod
+    def of(cls, sums: Sums) -> "Summary":
+        summary = cls()
+        summary._sums = sums
+        return summary
 
     def update(
         self,
@@ -66,181 +103,134 @@ class Summary:
         forecast: Forecasts = None,
         axis: int | None = None,
         start: int | None = None,
+        quantiles: Mapping[Any, Any] | None = None,
+        workers: int = 1,
         **options: Any,
     ) -> None:
-        """Score a batch, plainly and differenced, and add it. `options` are those of `score`.
+        """Measure a batch and add it. `options` are those of `score`. Batches may differ in their lengths of time.
 
-        Memory-mapped and Dask arrays are read a part at a time. `start` is the first window's number.
+        `start` is the first window's number. `quantiles` maps each model to ``{level: array}``, shaped like
+        `actual`; for a sole model give that mapping itself. Memory-mapped and Dask arrays are read a part at a time.
         """
+        if self.settings["difficulty"] == OWN and self._own is None:
+            raise ValueError("a file does not keep the difficulty function; update a new Summary, and merge the two")
         arrays = {"history": jobs.as_series("history", history), "actual": jobs.as_series("actual", actual)}
         axis = jobs.time_axis(axis, arrays["history"].ndim)
         jobs.require_alike(("history", "actual"), arrays["history"], arrays["actual"], axis)
-        forecasts = jobs.named_forecasts(forecast)
-        jobs.require_shape(forecasts, arrays["actual"].shape, "that of actual")
-        views = [np.atleast_2d(jobs.time_last(values, axis)) for values in (*arrays.values(), *forecasts.values())]
-        windows, start = len(views[0]), self._next if start is None else whole_number("start", start, 0, 2**62)
-        step = max(
-            1, windows if any(map(jobs.is_lazy, views)) else 4 * _CHUNK // max(1, math.prod(views[0].shape[1:-1]))
-        )
-        batch = Summary(self.settings["stride"], self.settings["strata"])  # so that an error leaves this one as it was
-        for first in range(0, windows, step):
-            past, future, *models = (values[first : first + step] for values in views)
-            try:
-                scores = score(past, future, dict(zip(forecasts, models, strict=True)), axis=-1, **options)
-            except jobs.Overflow:
-                raise jobs.overflow_error(arrays | forecasts) from None
-            differenced = beside_differenced(scores, lambda **changed: score(past, future, axis=-1, **changed), options)  # noqa: B023
-            batch.add(scores, differenced, start + first)
-        self.merge(batch)
+        forecasts, shape = jobs.named_forecasts(forecast), arrays["actual"].shape
+        bounds = _named_quantiles(quantiles or {}, forecasts)
+        jobs.require_shape(forecasts | bounds, shape, "that of actual")
+        if not shape[axis]:
+            raise ValueError(f"actual has shape {shape}, with no values along time, axis {axis}")
+        grid = grid_for(min(arrays["history"].shape[axis], shape[axis]), **options)
+        every = (*arrays.values(), *forecasts.values(), *bounds.values())
+        views = [np.atleast_2d(jobs.time_last(values, axis)) for values in every]
+        work = partial(_of_data, dict(self.settings), grid, list(forecasts), list(bounds), self._own, workers)
+        try:
+            self._absorb(blocks.total(work, views, self._windows(start, len(views[0]))))
+        except jobs.Overflow:
+            if any(map(jobs.is_lazy, views)):
+                raise
+            raise jobs.overflow_error(arrays | jobs.labelled(forecasts | bounds)) from None
 
     def add(self, scores: Scores, differenced: Scores | None = None, start: int | Integers | None = None) -> None:
         """Add scores that exist already, such as a scan's.
 
-        `differenced` is the same instances scored with ``difference=True``. `start` is the first
-        window's number, or an array of every window's.
+        `differenced` is the same instances scored with ``difference=True``. `start` is the first window's number,
+        or an array of every window's. Scores hold no data, so they give MSE as the only metric, and a summary that
+        begins with them takes its strata from SCP.
         """
         if differenced is not None and differenced.scp.shape != scores.scp.shape:
             raise ValueError(f"differenced has shape {differenced.scp.shape}, but scores {scores.scp.shape}")
-        spacing = max(1, scores.stride // self.settings["stride"])
+        settings = dict(self.settings)
+        if self._sums is None and settings["difficulty"] != SCP:
+            settings |= {"difficulty": SCP, "edges": edges_of(settings["strata"], SCP)}
+        spacing = max(1, scores.stride // settings["stride"])
         scores, differenced = scores.origins_first(), differenced and differenced.origins_first()
-        shape = scores.scp.shape or (1,)
-        first = np.asarray(self._next if start is None else start)
-        positions = first + spacing * np.arange(shape[0]) if first.ndim == 0 else first
-        if positions.dtype.kind not in "iu" or positions.shape != shape[:1] or positions.min(initial=0) < 0:
-            raise ValueError(f"start must be a window's number, from 0 up, or one for each of the {shape[0]} windows")
-        if jobs.is_lazy(scores.scp):
-            self.merge(_add_blocks(self.settings, scores, differenced, positions))
-            return
         other = scores if scores.grid.difference else differenced
-        shares = np.full(shape, np.nan) if other is None else other.adjusted_share
-        self._add(scores, np.ravel(shares), positions.astype(np.intp))
+        shares = scores.scp * np.nan if other is None else other.adjusted_share
+        every = (np.moveaxis(scores._rows, 0, -1), shares[..., None], scores.noise_floor[..., None])
+        views = [np.atleast_2d(values) for values in every]
+        work = partial(_of_scores, settings, scores.grid, tuple(scores.models))
+        self._absorb(blocks.total(work, views, self._windows(start, len(views[0]), spacing)))
 
     def merge(self, other: "Summary") -> None:
         """Add a summary of the same settings and models, such as another partition's. ``a + b`` makes a new one."""
-        if other._tallies is None:
-            return
-        self._require_same(other.settings, other.model_names)
-        if self._tallies is None:
-            self._tallies = copy.deepcopy(other._tallies)
-        else:
-            for own, theirs in zip(self._tallies, copy.deepcopy(other._tallies), strict=True):
-                own.widen(theirs.width)
-                theirs.widen(own.width)
-                own.cells += theirs.cells
-        self._next = max(self._next, other._next)
+        if other._sums is not None and self._sums is None:  # it takes on what was left at its default
+            asked = {name: value for name, value in self._asked.items() if value != Summary()._asked[name]}
+            require_same({"segments": {}, **asked}, other.settings)
+        self._absorb(other._sums)
 
     def __add__(self, other: "Summary") -> "Summary":
-        result = copy.deepcopy(self)
+        result = copy.copy(self)
         result.merge(other)
         return result
 
     def counts(self) -> dict[str, int]:
-        """All instances; those with a gap; and those with a flat future or history."""
-        timed, untimed = self._filled()
-        return {
-            "instances": untimed.count("instances"),
-            "with_gaps": untimed.count("instances") - timed.count("variance"),
-            "flat_futures": timed.count("variance") - timed.count("scp"),
-            "flat_histories": int(untimed.pairs("flat_history")[0, 0]),
-        }
+        """All instances; those with a gap in the history or the future; and those with a flat future or history."""
+        return tables.counts(self.sums)
+
+    def notes(self) -> list[str]:
+        """Sentences on what the tables leave out, and why."""
+        return list(tables.notes(self.sums))
 
     def overall(self, level: float = 0.95) -> Table:
         """Mean scores with confidence intervals. `differenced_share` is the adjusted share of the differences."""
-        timed, bootstrap = self._filled()[0], self._bootstrap()
-        rows = []
-        for name in _OVERALL:
-            mean, lower, upper = bootstrap.interval(operator.pos, timed.pairs(name), level=_level(level))
-            rows.append((name, mean, lower if name in _SIGNED else max(lower, 0.0), upper))
-        return Table(dict(zip(("score", "mean", "lower", "upper"), zip(*rows, strict=True), strict=True)))
+        return tables.overall(self.sums, _level(level))
+
+    def metrics(self) -> Table:
+        """Each model's MSE, MAE, RMSE, MASE, RMSSE and WAPE, and from quantiles pinball loss, WIS and coverage.
+
+        Each is a mean over the instances that all models forecast. `relative_mse` is the geometric mean of MSE over
+        the reference error.
+        """
+        return tables.metrics(self.sums)
 
     def models(self, level: float = 0.95) -> Table:
-        """Each model's means. `lur` is the mean of ratios, and `pooled_lur` the ratio of summed powers."""
-        (timed, untimed), bootstrap, rows = self._filled(), self._bootstrap(), []
-        for i, model in enumerate(self.model_names):
-            row: dict[str, Any] = {"model": model}
-            for name in ("mse", "nmse", "lur", "pooled_lur"):
-                pooled = name == "pooled_lur"
-                pairs = [timed.pairs(key(i, part)) for part in (("used", "predictable") if pooled else (name,))]
-                mean, lower, upper = bootstrap.interval(
-                    operator.truediv if pooled else operator.pos, *pairs, level=_level(level)
-                )
-                row |= {name: mean, f"{name}_lower": max(lower, 0.0), f"{name}_upper": upper}
-            for name in ("removed_share", "bias_error", "gain_phase_error", "incoherent_error", "under_bound"):
-                row[name] = untimed.mean(key(i, name))
-            row["flat"] = int(untimed.pairs(key(i, "flat"))[0, 0])
-            row["missing"] = timed.count("variance") - timed.count(key(i, "mse"))
-            rows.append(row)
-        return Table.from_rows(rows)
+        """Each model's MSE and spectral scores, on the instances that all models forecast.
+
+        `lur` is a mean of ratios. `nmse`, `pooled_lur` and `removed_share` are ratios of sums.
+        """
+        return tables.models(self.sums, _level(level))
 
     def bands(self) -> Table:
-        """Each band's mean share of energy and of predictable energy, and each model's LUR and error there."""
-        (timed, untimed), rows = self._filled(), []
-        for b, band in enumerate(self.settings["bands"]):
-            shared = {
-                "band": band,
-                "energy": untimed.mean(f"energy:{b}"),
-                "predictable": untimed.mean(f"predictable:{b}"),
-            }
-            rows += [] if self.model_names else [shared]
-            for i, model in enumerate(self.model_names):
-                pooled = float(ratio(untimed.mean(key(i, "used", b)), untimed.mean(key(i, "predictable", b))))
-                own = {
-                    "lur": untimed.mean(key(i, "lur", b)),
-                    "pooled_lur": pooled,
-                    "error": timed.mean(key(i, "error", b)),
-                }
-                rows.append({**shared, "model": model, **own})
-        return Table.from_rows(rows)
+        """Each band's share of energy, and each model's LUR and error there; then its error in the future's level."""
+        return tables.bands(self.sums)
 
-    def strata(self) -> Table:
-        """Each model's MSE, NMSE and LUR in each bin of SCP that has instances, hardest first."""
-        timed, rows = self._filled()[0], []
-        for s, stratum in enumerate(self.stratum_names):
-            if count := timed.count("scp", s):
-                shared = {"scp": stratum, "instances": count, "mse_bound": timed.mean("mse_bound", s)}
-                rows += [] if self.model_names else [shared]
-                for i, model in enumerate(self.model_names):
-                    means = {
-                        name: timed.mean(key(i, name), s) for name in ("mse", "nmse", "lur", "used", "predictable")
-                    }
-                    means["pooled_lur"] = float(ratio(means.pop("used"), means.pop("predictable")))
-                    rows.append({**shared, "model": model, **means})
-        return Table.from_rows(rows)
+    def strata(self, difficulty: str | None = None) -> Table:
+        """Each model's errors in each stratum that has instances, hardest first. "scp" gives those of SCP instead."""
+        own = self.settings["difficulty"]
+        return tables.by_stratum(self.sums, one_of("difficulty", difficulty or own, (own, SCP)) == SCP)
+
+    def series(self) -> Table:
+        """Each model's MSE on each series, worst first by its ratio to the reference error."""
+        return tables.by_series(self.sums)
 
     def correlations(self) -> Table:
-        """Pearson's R of SCP with NMSE, of the bound with MSE, and, as a yardstick, of variance alone with MSE."""
-        untimed, rows = self._filled()[1], []
-        for i, model in enumerate(self.model_names):
-            row: dict[str, Any] = {"model": model}
-            for name in CORRELATIONS:
-                x, y, xx, yy, xy = (untimed.mean(key(i, f"{name}_{part}")) for part in ("x", "y", "xx", "yy", "xy"))
-                varies = xx - x * x > 1e-12 * xx and yy - y * y > 1e-12 * yy
-                row[name] = (xy - x * y) / math.sqrt(xx - x * x) / math.sqrt(yy - y * y) if varies else math.nan
-            rows.append(row)
-        return Table.from_rows(rows)
+        """Spearman's correlations, on up to 4,096 instances: of SCP with NMSE, of the bound with MSE, of variance
+        alone with MSE as a yardstick, and of the reference error over variance with NMSE."""
+        return tables.correlations(self.sums)
 
     def difference(
         self, first: str, second: str, score: str = "mse", stratum: int | None = None, level: float = 0.95
     ) -> tuple[float, float, float]:
-        """(estimate, lower, upper) of one model's mean "mse", "nmse" or "lur" less another's, on paired windows.
+        """(estimate, lower, upper) of one model's metric, "nmse" or "lur" less another's, where both have forecasts.
 
-        Stretches of time in which only one has some forecasts are left out.
-        `stratum` keeps one bin of SCP, 0 being the hardest.
+        `stratum` keeps one bin of difficulty, 0 being the hardest.
         """
         for model in (first, second):
             if model not in self.model_names:
                 raise ValueError(f"there is no model {model!r}; the models are {list(self.model_names)}")
-        if score not in ("mse", "nmse", "lur"):
-            raise ValueError(f"score must be 'mse', 'nmse' or 'lur', not {score!r}")
-        stratum = None if stratum is None else whole_number("stratum", stratum, 0, self.settings["strata"] - 1)
-        timed, (a, b) = self._filled()[0], (key(self.model_names.index(model), score) for model in (first, second))
-        pairs = paired(timed, a, timed, b, stratum)
-        return self._bootstrap().interval(operator.sub, *pairs, level=_level(level))
-
-    @property
-    def stratum_names(self) -> list[str]:
-        count = self.settings["strata"]
-        return [f"{s / count:.2g}-{(s + 1) / count:.2g}" for s in range(count)]
+        held = [name for name in tables.metric_names(self.sums) if name != "relative_mse"]
+        one_of("score", score, (*held, "nmse", "lur"))
+        means, (a, b) = self.sums.means, map(self.model_names.index, (first, second))
+        counted = "mse" if score == "nmse" else score
+        rows = means.pair(key(a, counted))[1] == means.pair(key(b, counted))[1]
+        # Equal counts may be of different instances, unless they are all of them.
+        rows &= self.sums.shared(means) | (means.pair(key(a, "mse"))[1] == means.pair("scored")[1])
+        if stratum is not None:
+            rows &= means.keys[STRATUM] == whole_number("stratum", stratum, 0, self.settings["strata"] - 1)
+        return tables.interval(self.sums, rows, _level(level), key(a, score), key(b, score))
 
     def to_frame(self, backend: str = "pandas") -> Any:
         """`models` as a frame, or `overall` if there are none."""
@@ -248,118 +238,98 @@ class Summary:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON: the tables, and the sums that `load`, `merge` and `compare` need."""
-        names = ("overall", "models", "bands", "strata", "correlations")
-        tables = {"counts": self.counts()} | {name: getattr(self, name)().rows() for name in names}
-        text = result_json.encode(self.settings, self.model_names, self._next, self._filled(), tables)
+        names = ("overall", "metrics", "models", "bands", "strata", "correlations")
+        shown = {"counts": self.counts(), "notes": self.notes()} | {
+            name: getattr(self, name)().rows() for name in names
+        }
+        text = result_json.encode(self.sums, shown)
         with replacing(path) as scratch:
             scratch.write_text(text, encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Summary":
-        summary = cls()
-        summary.settings, summary.model_names, summary._next, summary._tallies = result_json.decode(Path(path))
-        return summary
+        return cls.of(result_json.decode(Path(path)))
 
     def __repr__(self) -> str:
-        if self._tallies is None:
+        if self._sums is None:
             return "Summary(empty)"
         counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in self.counts().items())
-        shown = (
-            "model",
-            "mse",
-            "mse_lower",
-            "mse_upper",
-            "nmse",
-            "lur",
-            "pooled_lur",
-            "removed_share",
-            "under_bound",
-            "missing",
-        )
-        models = Table.from_rows(self.models().rows(), shown) if self.model_names else Table({})
-        tables = (self.overall(), models, self.correlations(), self.bands(), self.strata())
-        return "\n\n".join([f"Windows of {self.settings['length']}: {counts}", *(repr(t) for t in tables if len(t))])
+        shown = ("model", "mse", "mse_lower", "mse_upper", "nmse", "pooled_lur", "removed_share", "under_bound")
+        overall = Table.from_rows([row for row in self.overall().rows() if not np.isnan(row["mean"])])
+        bands = Table.from_rows([row for row in self.bands().rows() if self.sums.means.count("scp")])
+        parts = (overall, self.metrics(), Table.from_rows(self.models().rows(), shown), self.correlations())
+        printed = [tables.for_reading(table) for table in (*parts, bands, self.strata())]
+        head = "\n".join([f"Windows of {self.settings['horizon']}: {counts}", *map(cell, self.notes())])
+        return "\n\n".join([head, *(repr(table) for table in printed if len(table) and len(table.columns) > 1)])
 
-    def _add(self, scores: Scores, differenced: Floats, positions: Integers) -> None:
-        self._require_same(self.settings | result_json.describe(scores.grid), tuple(map(str, scores.models)))
-        strata, rows = self.settings["strata"], scores._rows.reshape(len(scores._rows), -1)
-        if self._tallies is None:
-            self._tallies = result_json.empty_tallies(self.settings, self.model_names)
-        floors = np.ravel(scores.noise_floor)
-        for first in range(0, rows.shape[1], _CHUNK):
-            part = slice(first, first + _CHUNK)
-            chunk = Scores(rows[:, part], scores.grid, tuple(scores.models), floors[part])
-            when = positions[np.arange(first, first + len(chunk.scp)) // (rows.shape[1] // len(positions))]
-            # The last stratum holds the instances without an SCP.
-            stratum = np.nan_to_num(np.minimum(chunk.scp * strata, strata - 1), nan=strata).astype(np.intp)
-            self._tallies[0].add(when, stratum, quantities.timed(chunk, differenced[part]))
-            self._tallies[1].add(0 * when, stratum, quantities.untimed(chunk))
-        self._next = max(self._next, int(positions.max(initial=-1)) + 1)
+    def _absorb(self, sums: Sums | None) -> None:
+        if sums is not None:
+            self._sums = sums if self._sums is None else self._sums + sums
 
-    def _require_same(self, settings: Mapping[str, Any], models: tuple[str, ...]) -> None:
-        for name, value in self.settings.items():
-            if settings[name] != value:
-                raise ValueError(f"this summary has {name}={value!r}, but what is added has {settings[name]!r}")
-        if self._tallies is not None and models != self.model_names:
+    def _windows(self, start: int | Integers | None, count: int, spacing: int = 1) -> Integers:
+        first = np.asarray((0 if self._sums is None else self._sums.windows) if start is None else start)
+        whole = first.dtype.kind in "iu" and first.shape in ((), (count,))
+        if not whole or first.min(initial=0) < 0 or int(first.max(initial=0)) + spacing * count > _LAST_WINDOW:
             raise ValueError(
-                f"this summary has the models {list(self.model_names)}, but what is added has {list(models)}"
+                f"start must be a window's number, from 0 to 2**62, or one for each of the {count} windows"
             )
-        self.settings, self.model_names = dict(settings), models
-
-    def _filled(self) -> tuple[Tally, Tally]:
-        if self._tallies is None:
-            raise ValueError("this summary is empty; update it first")
-        return self._tallies
-
-    def _bootstrap(self) -> Bootstrap:
-        timed = self._filled()[0]
-        occupied = np.flatnonzero(timed.pairs("variance")[:, 1])
-        spacing = timed.width * (np.median(np.diff(occupied)) if len(occupied) > 1 else 1)
-        span = 2 * (self.settings["length"] + self.settings["difference"])
-        return Bootstrap(occupied, span / self.settings["stride"] / float(spacing))
-
-
-def beside_differenced(scores: Scores, rescore: Callable[..., Scores], options: Mapping[str, Any]) -> Scores | None:
-    """The same instances differenced, on the same segments where three still fit; None if none do."""
-    if scores.grid.difference:
-        return scores
-    shared = {**options, "difference": True, "bands": None}
-    for segment in (scores.grid.segment, scores.grid.segment - 1):
-        try:
-            return rescore(**{**shared, "segment": segment})
-        except ValueError:
-            continue
-    return None
+        return first.astype(np.intp) + (0 if first.ndim else spacing * np.arange(count))
 
 
 def _level(level: float) -> float:
     return real_number("level", level, 0.5, 1 - 1e-9)
 
 
-def _add_blocks(
-    settings: Mapping[str, Any], scores: Scores, differenced: Scores | None, positions: Integers
-) -> Summary:
-    """One summary for each block of a Dask array, merged in a fixed order."""
-    from dask.delayed import delayed
+def _named_quantiles(quantiles: Mapping[Any, Any], forecasts: dict[str, Any]) -> dict[Any, Any]:
+    """Arrays by (model, level). A model that has only quantiles gets its median as its entry in `forecasts`."""
+    if not isinstance(quantiles, Mapping):
+        raise TypeError(f"quantiles must map levels to arrays, or models to such mappings; got {type(quantiles)}")
+    if not all(isinstance(bounds, Mapping) for bounds in quantiles.values()):
+        quantiles = {next(iter(forecasts)) if len(forecasts) == 1 else SOLE_MODEL: quantiles}
+    given = {
+        model: {
+            round(real_number("a quantile's level", level, 1e-9, 1 - 1e-9), 12): jobs.as_series(f"quantile {level}", v)
+            for level, v in bounds.items()
+        }
+        for model, bounds in quantiles.items()
+        if bounds
+    }
+    for model, bounds in given.items():
+        if model not in forecasts and 0.5 not in bounds:
+            raise ValueError(f"there are quantiles of {model!r}, but neither its forecast nor its median")
+        forecasts.setdefault(model, bounds.get(0.5))
+    return {(model, level): given[model][level] for level in shared_levels(given) for model in given}
 
-    other = scores if scores.grid.difference else differenced
-    rows = scores._rows
-    shares = (scores.scp * np.nan if other is None else other.adjusted_share).rechunk(rows.chunks[1:])
-    starts = np.cumsum([0, *rows.chunks[1]])
-    describe = (settings["stride"], settings["strata"], scores.grid, tuple(scores.models))
 
-    def summarise(block: Floats, block_shares: Floats, when: Integers) -> Summary:
-        summary = Summary(*describe[:2])
-        summary._add(Scores(block, *describe[2:]), np.ravel(block_shares), when)
-        return summary
+def _of_data(
+    settings: Mapping[str, Any],
+    grid: Grid,
+    models: list[str],
+    bounds: list[tuple[str, float]],
+    own: OwnDifficulty | None,
+    workers: int,
+    arrays: list[NDArray[Any]],
+    windows: Integers,
+    series: Integers,
+) -> Sums:
+    history, actual, *rest = arrays
+    quantiles: dict[str, dict[float, Floats]] = {}
+    for (model, level), values in zip(bounds, rest[len(models) :], strict=True):
+        quantiles.setdefault(model, {})[level] = values
+    forecasts = dict(zip(models, rest, strict=False))
+    instances = measure(history, actual, forecasts, quantiles, grid, settings["season"], own, workers)
+    instances.blank_those_with_gaps()
+    return summed(instances, settings, windows, series)
 
-    # Left unoptimised, both passes share one read of the input.
-    blocks, share_blocks = rows.to_delayed(optimize_graph=False)[0], shares.to_delayed(optimize_graph=False)
-    parts = [
-        delayed(summarise)(blocks[at], share_blocks[at], positions[starts[at[0]] : starts[at[0] + 1]])
-        for at in np.ndindex(blocks.shape)
-    ]
-    while len(parts) > 1:
-        parts = [delayed(sum)(parts[i + 1 : i + 8], parts[i]) for i in range(0, len(parts), 8)]
-    summary: Summary = parts[0].compute()
-    return summary
+
+def _of_scores(
+    settings: Mapping[str, Any],
+    grid: Grid,
+    models: tuple[str, ...],
+    arrays: list[Floats],
+    windows: Integers,
+    series: Integers,
+) -> Sums:
+    rows, (shares,), (floors,) = (values.reshape(-1, values.shape[-1]).T for values in arrays)
+    instances = Instances(Scores(rows, grid, models, floors), shares, grid.length + grid.difference)
+    return summed(instances, settings, windows, series)

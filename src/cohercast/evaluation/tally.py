@@ -1,89 +1,108 @@
-"""Sums by stretch of time and stratum, in bounded memory, and the block bootstrap over them."""
+"""Sums by stretch of time, series and stratum, in bounded memory."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cohercast._checks import Floats, Integers
 from cohercast._kernels import tally
+from cohercast.predictability.results import ratio
 
-_REPLICATES = 1000
-_FEWEST_RUNS = 4
+STRETCH, SERIES, STRATUM, PRESENT = range(4)  # the keys of a row; the last is how many models have forecasts there
+_FEWEST_STRETCHES = 32  # that are kept apart, however many series there are
+
+Pair: TypeAlias = tuple[Floats, Floats]
+Rows: TypeAlias = NDArray[np.bool_] | slice
+ALL = slice(None)
 
 
+@dataclass(frozen=True)
 class Tally:
-    """cells[stretch, stratum, quantity] = (sum, count). Stretches double in width to stay within `most`."""
+    """A table whose every column is a pair of sums, read as their ratio. For a mean the second is a count.
 
-    def __init__(self, names: Sequence[str], strata: int, most: int) -> None:
-        self.index = {name: i for i, name in enumerate(names)}
-        self.most, self.width = most, 1
-        self.cells = np.zeros((most, strata, len(names), 2))
+    `keys` is (4, rows). A stretch is `width` windows. If `groups` is not 0, series are pooled into that many.
+    """
 
-    def add(self, positions: Integers, strata: Integers, quantities: Mapping[str, Floats]) -> None:
-        while positions.max() >= self.most * self.width:
-            self.widen(2 * self.width)
-        cell_of = (positions >> (self.width.bit_length() - 1)) * self.cells.shape[1] + strata
-        flat = self.cells.reshape(-1, *self.cells.shape[2:])
-        for name, i in self.index.items():
-            tally.add(flat, i, cell_of, quantities[name])
+    keys: Integers = field(default_factory=lambda: np.zeros((4, 0), np.intp))
+    columns: Mapping[str, Pair] = field(default_factory=dict)
+    width: int = 1
+    groups: int = 0
 
-    def widen(self, width: int) -> None:
-        if width > self.width:
-            merged = np.add.reduceat(self.cells, np.arange(0, self.most, min(width // self.width, self.most)))
-            self.cells = np.zeros(self.cells.shape)
-            self.cells[: len(merged)], self.width = merged, width
+    def pair(self, name: str) -> Pair:
+        nothing = np.broadcast_to(0.0, self.keys.shape[1])
+        return self.columns.get(name, (nothing, nothing))
 
-    def pairs(self, name: str, stratum: int | None = None) -> Floats:
-        """(stretches, 2): one quantity's sum and count, in one stratum or all."""
-        cells = self.cells[:, :, self.index[name]]
-        return np.asarray(cells.sum(axis=1) if stratum is None else cells[:, stratum])
+    def mean(self, name: str, rows: Rows = ALL) -> float:
+        return float(ratio(*(sums[rows].sum() for sums in self.pair(name))))
 
-    def mean(self, name: str, stratum: int | None = None) -> float:
-        return float(mean_of(self.pairs(name, stratum).sum(axis=0)))
+    def total(self, name: str, rows: Rows = ALL) -> int:
+        return int(self.pair(name)[0][rows].sum())
 
-    def count(self, name: str, stratum: int | None = None) -> int:
-        return int(self.pairs(name, stratum)[:, 1].sum())
+    def count(self, name: str, rows: Rows = ALL) -> int:
+        return int(self.pair(name)[1][rows].sum())
 
 
-def mean_of(pairs: Floats) -> Floats:
-    return np.asarray(pairs[..., 0] / np.where(pairs[..., 1] > 0, pairs[..., 1], np.nan))
+def numbered(*keys: Integers) -> tuple[Integers, int]:
+    """Each row's number among the distinct combinations of the keys, in their sorted order, and how many there are."""
+    numbers, count = _numbered(keys[0])
+    for key in keys[1:]:
+        own, distinct = _numbered(key)
+        if distinct > 1:
+            numbers, count = _numbered(numbers * distinct + own)
+    return numbers, count
 
 
-def paired(first: Tally, name: str, second: Tally, other: str, stratum: int | None) -> tuple[Floats, Floats]:
-    """Two quantities' `pairs`, over only the cells where both have as many instances."""
-    strata = slice(None) if stratum is None else slice(stratum, stratum + 1)
-    a, b = first.cells[:, strata, first.index[name]], second.cells[:, strata, second.index[other]]
-    alike = a[..., 1:] == b[..., 1:]
-    return (a * alike).sum(axis=1), (b * alike).sum(axis=1)
+def _numbered(key: Integers) -> tuple[Integers, int]:
+    least, most = (int(key.min()), int(key.max())) if len(key) else (0, -1)
+    if most - least > 8 * len(key):
+        distinct, numbers = np.unique(key, return_inverse=True)
+        return numbers, len(distinct)
+    occurs, shifted = np.zeros(most - least + 1, bool), key - least
+    occurs[shifted] = True
+    return (np.cumsum(occurs) - 1)[shifted], int(np.count_nonzero(occurs))
 
 
-class Bootstrap:
-    """A circular block bootstrap over stretches, in runs long enough to hold windows that overlap."""
+def combined(parts: Sequence[Tally], most_cells: int = 0, width: int = 1, groups: int = 0) -> Tally:
+    """One row for each distinct key, no finer than any part or than `width` and `groups`, leaving out NaNs.
 
-    def __init__(self, occupied: Integers, overlapping: float) -> None:
-        self._occupied, count = occupied, len(occupied)
-        shortest = max(1, math.ceil(overlapping))
-        # Runs of twice the overlap lose little of the dependence at their ends.
-        length = max(shortest, min(max(math.ceil(2 * overlapping), round(count ** (1 / 3))), count // 6))
-        self._runs = count / length
-        self._weights = np.zeros((0, count))
-        if self._runs >= _FEWEST_RUNS:
-            starts = np.random.default_rng(0).integers(0, count, (_REPLICATES, math.ceil(self._runs), 1))
-            drawn = ((starts + np.arange(length)) % count).reshape(_REPLICATES, -1)[:, :count]
-            drawn = drawn + count * np.arange(_REPLICATES)[:, None]
-            self._weights = np.bincount(drawn.ravel(), minlength=_REPLICATES * count).reshape(-1, count).astype(float)
+    Stretches are widened and series pooled to leave `most_cells` combinations of the two. How far depends only on
+    the instances that were ever added, and not on their order, so any two summaries of the same data line up.
+    """
+    width = max(width, *(part.width for part in parts))
+    groups = min(filter(None, (groups, *(part.groups for part in parts))), default=0)
+    keys = np.concatenate([part.keys for part in parts], axis=1)
+    ends = np.cumsum([part.keys.shape[1] for part in parts])
+    for part, end in zip(parts, ends, strict=True):
+        keys[STRETCH, end - part.keys.shape[1] : end] >>= (width // part.width).bit_length() - 1
+    if groups:
+        keys[SERIES] &= groups - 1
+    if most_cells and (width > 1 or groups or numbered(keys[STRETCH], keys[SERIES])[1] > most_cells):
+        width, groups = _coarsen(keys, most_cells, width, groups)
+    row_of, count = numbered(*keys)
+    distinct = np.empty((4, count), np.intp)
+    distinct[:, row_of] = keys
+    columns: dict[str, Any] = {}
+    for part, rows in zip(parts, np.split(row_of, ends[:-1]), strict=True):
+        for name, pair in part.columns.items():
+            if name not in columns:
+                columns[name] = np.zeros((count, 2))
+            tally.add(columns[name], rows, *pair)
+    return Tally(distinct, {name: (sums[:, 0], sums[:, 1]) for name, sums in columns.items()}, width, groups)
 
-    def interval(self, statistic: Callable[..., Floats], *pairs: Floats, level: float) -> tuple[float, float, float]:
-        """(estimate, lower, upper) of a function of means; the limits are NaN if there is too little data."""
-        from scipy.special import stdtrit
 
-        with np.errstate(divide="ignore", invalid="ignore"):
-            estimate = float(statistic(*(mean_of(p.sum(axis=0)) for p in pairs)))
-            replicates = statistic(*(mean_of(self._weights @ p[self._occupied]) for p in pairs))
-        replicates = replicates[np.isfinite(replicates)]
-        if len(replicates) < 0.9 * _REPLICATES:
-            return estimate, math.nan, math.nan
-        # Few runs understate the spread, and make it uncertain.
-        half = replicates.std() * math.sqrt(self._runs / (self._runs - 1)) * stdtrit(self._runs - 1, (1 + level) / 2)
-        return estimate, estimate - float(half), estimate + float(half)
+def _coarsen(keys: Integers, most_cells: int, width: int, groups: int) -> tuple[int, int]:
+    """Change the keys in place, and return their new width and groups."""
+    stretches = np.unique(keys[STRETCH])
+    kept = _FEWEST_STRETCHES if width > 1 else min(_FEWEST_STRETCHES, 1 << (len(stretches) - 1).bit_length())
+    series = groups or numbered(keys[SERIES])[1]
+    if series > most_cells // kept:
+        series = groups = most_cells // kept
+        keys[SERIES] &= groups - 1
+    shift = 0
+    while np.count_nonzero(np.diff(stretches >> shift)) >= most_cells // series:
+        shift += 1
+    keys[STRETCH] >>= shift
+    return width << shift, groups

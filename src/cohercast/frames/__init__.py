@@ -4,6 +4,7 @@ from cohercast._tables import optional
 
 optional("pyarrow", "frames")
 
+from cohercast.frames.accuracy import evaluate  # noqa: E402
 from cohercast.frames.aggregation import aggregate, aggregate_time  # noqa: E402
 from cohercast.frames.batch import reconcile  # noqa: E402
 from cohercast.frames.hierarchies import hierarchy  # noqa: E402
@@ -15,6 +16,7 @@ __all__ = [
     "Reconciler",
     "aggregate",
     "aggregate_time",
+    "evaluate",
     "hierarchy",
     "reconcile",
     "reconcile_online",

@@ -8,7 +8,7 @@ import numpy as np
 from cohercast._checks import Floats, first_index
 from cohercast.frames import aligned, hierarchies
 from cohercast.frames.aligned import Aligned, Stretch
-from cohercast.frames.columns import TARGET, TIME, Frame, quantile_suffixes
+from cohercast.frames.columns import TARGET, TIME, Frame, plain_times, quantile_suffixes
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.batch import growth
 from cohercast.reconciliation.batch.forecast import floored, gaussian_quantile
@@ -23,7 +23,7 @@ def reconcile(
     frame: Any,
     S_df: Any,
     tags: hierarchies.Tags = None,
-    method: str = "mint_shrink",
+    method: str | Sequence[str] = "mint_shrink",
     fitted: Any = None,
     level: Iterable[float] | None = None,
     models: Sequence[str] | None = None,
@@ -39,6 +39,7 @@ def reconcile(
     ----------
     frame : data frame of ``unique_id``, ``ds``, perhaps ``cutoff``, and one column a model
     S_df, tags : Nixtla's summing matrix and levels; or a `Hierarchy` in place of both
+    method : str, or a list of them
     fitted : data frame of ``unique_id``, ``ds``, ``y`` and each model's fitted values, optional
         Gives the residuals and the history. Only rows from before the forecasts, or up to their cutoff, are used.
     level : list of percentages, optional
@@ -51,10 +52,18 @@ def reconcile(
     middle_level : str, optional
         The level that middle_out keeps. `options` go to `cohercast.fit`.
     """
-    options |= {"middle_level": middle_level, "freq": freq}
-    past = None if fitted is None else Frame.of(fitted, "fitted")
-    reconciled = Reconciled(Frame.of(frame, "frame"), hierarchies.hierarchy(S_df, tags), method, past, models, options)
-    return reconciled.frame(quantile_suffixes(level, quantiles))
+    past, hierarchy = None if fitted is None else Frame.of(fitted, "fitted"), hierarchies.hierarchy(S_df, tags)
+    several = isinstance(method, list | tuple) and bool(method) and all(isinstance(name, str) for name in method)
+    methods: list[Any] = list(method) if several else [method]
+    frame = Frame.of(frame, "frame")
+    chosen = frame.models(models)  # before any method's columns are among them
+    for name in methods:
+        kept = None if several and "middle_out" in methods and name != "middle_out" else middle_level
+        own = options | {"middle_level": kept, "freq": freq}
+        frame = Reconciled(Frame.of(frame, "frame"), hierarchy, name, past, chosen, own).frame(
+            quantile_suffixes(level, quantiles)
+        )
+    return frame
 
 
 class Reconciled:
@@ -87,6 +96,10 @@ class Reconciled:
             for suffix, q in quantiles.items():
                 columns[name + suffix] = gaussian_quantile(mean, variance, q, floor).reshape(-1)[cells]
         return self._ahead.frame.with_columns(columns)
+
+    def times(self) -> Any:
+        """What each row of `of_model` is a forecast for."""
+        return plain_times(self._ahead.time, self._ahead.times.kind)
 
     def of_model(self, model: str) -> tuple[Forecast, Floats, Floats]:
         """(forecast, base, outcome)"""

@@ -237,6 +237,11 @@ class Frame:
         return nw.from_arrow(table, backend=self.table.implementation).to_native()
 
 
+def plain_times(stamps: NDArray[np.int64], kind: str | None) -> NDArray[Any]:
+    """As NumPy's times, in UTC if they had a zone, or as the whole numbers that they are."""
+    return stamps if kind == WHOLE else stamps.astype("datetime64[us]")
+
+
 def shorten(names: Sequence[Any]) -> str:
     return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
 

@@ -1,221 +1,183 @@
-"""Histories, futures and forecasts cut from frames, and scored a batch at a time."""
+"""Histories, futures and forecasts cut from series, and measured a batch at a time."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from cohercast._checks import Floats, Integers, refuse_dense, whole_number
-from cohercast.evaluation.summary import beside_differenced
-from cohercast.frames.aggregation import panels
-from cohercast.frames.columns import CUTOFF, ID, PANEL_LIMIT, TARGET, TIME, Frame
+from cohercast._checks import Floats, Integers
+from cohercast.evaluation.instances import OwnDifficulty, measure
+from cohercast.evaluation.summary import Summary
+from cohercast.evaluation.sums import Sums, series_number, summed
+from cohercast.evaluation.tally import numbered
+from cohercast.frames import panel
+from cohercast.frames.columns import CUTOFF, ID
+from cohercast.frames.panel import Cut
 from cohercast.frames.timeline import Timeline
+from cohercast.predictability.grid import Grid, grid_for
+from cohercast.predictability.reference import measure_errors
 from cohercast.predictability.results import Scores
-from cohercast.predictability.scoring import scan, score
+from cohercast.predictability.scoring import score_on
 
-_BATCH = 2**17  # instances
+_CHUNK = 2**16  # instances whose rows of scores are made at a time
+_BATCH_VALUES, _CACHED_VALUES = 2**21, 2**17  # a batch of a summary has a fixed cost to repay, unlike one of scores
 
 
 class Batch(NamedTuple):
-    """`cutoffs` has a tick for each entry of the scores' first axis, and `series` a number for each instance."""
+    """Instances of one shape. Their futures start at the cutoff, and the first `lead` steps were not forecast."""
 
-    scores: Scores
-    differenced: Scores | None
-    cutoffs: Integers
-    series: Integers
+    instances: Integers
+    history: Floats
+    actual: Floats
+    forecasts: dict[str, NDArray[Any]]
+    quantiles: dict[str, dict[float, NDArray[Any]]]
+    lead: int
 
 
-class Windows(ABC):
-    names: Any  # Arrow array of the series' names
+@dataclass
+class Windows:
+    """Instances in order of cutoff and then of series. Each array of integers has one entry an instance.
+
+    Attributes
+    ----------
+    names : Arrow array of the series' names
+    values, starts : the series end to end, and where each begins
+    series, cutoffs, places : each instance's series, its cutoff's tick, and that tick's place in `values`
+    leads, horizons : the steps before its first forecast, and up to its last
+    longest_history : values that the reference error is fitted to
+    training : what the scales of MASE and RMSSE come from, laid out like `values`
+    notes : on what was left out
+    """
+
+    source: str
+    names: Any
     timeline: Timeline | None
-    count: int  # along the first axis
-    width: int  # instances in each of those
+    season: int
+    values: Floats
+    starts: Integers
+    series: Integers
+    cutoffs: Integers
+    places: Integers
+    leads: Integers
+    horizons: Integers
+    actual: Cut
+    forecasts: Mapping[str, Cut]
+    quantiles: Mapping[str, Mapping[float, Cut]]
+    longest_history: int
+    training: Floats
+    notes: Sequence[str] = ()
 
-    def batches(self, options: Mapping[str, Any], differenced: bool) -> Iterator[Batch]:
-        step, any_scored = max(1, _BATCH // self.width), False
-        for first in range(0, self.count, step):
-            part = slice(first, min(first + step, self.count))
-            scores = self._score(part, True, options)
-            other = None
-            if differenced:
-                other = beside_differenced(
-                    scores, lambda part=part, **changed: self._score(part, False, changed), options
+    def __len__(self) -> int:
+        return len(self.series)
+
+    def chunks(self) -> Iterator[Integers]:
+        return (np.arange(first, min(first + _CHUNK, len(self))) for first in range(0, len(self), _CHUNK))
+
+    def batches(self, chunk: Integers, longest_history: int = 0, for_scores: bool = False) -> Iterator[Batch]:
+        """Histories are as long as the horizon or longer, with NaN before a series starts."""
+        leads, horizons = self.leads[chunk], self.horizons[chunk]
+        available = self.places[chunk] + 1 - self.starts[self.series[chunk]]
+        rounded = 2 ** np.ceil(np.log2(np.maximum(available, 32))).astype(np.intp)  # so that there are few shapes
+        lengths = np.maximum(np.minimum(rounded, longest_history), horizons - leads)
+        shape, count = numbered(horizons, leads, lengths)
+        for alike in np.split(np.argsort(shape, kind="stable"), np.cumsum(np.bincount(shape))[: count - 1]):
+            lead, horizon, length = (int(values[alike[0]]) for values in (leads, horizons, lengths))
+            size = max(8, (_CACHED_VALUES if for_scores else _BATCH_VALUES) // (length + horizon))
+            for part in np.array_split(alike, -(-len(alike) // size)):
+                at, quantiles = chunk[part], {} if for_scores else self.quantiles
+                yield Batch(
+                    at,
+                    panel.histories(self.values, self.places[at], available[part], length),
+                    self.actual(at, horizon),
+                    {name: cut(at, horizon) for name, cut in self.forecasts.items()},
+                    {name: {q: cut(at, horizon) for q, cut in cuts.items()} for name, cuts in quantiles.items()},
+                    lead,
                 )
-            any_scored |= not np.isnan(scores.variance).all()
-            yield Batch(scores, other, *self._keys(part))
-        if not any_scored:
-            raise ValueError(
-                "every window has a gap, so nothing can be scored; all series must share evenly spaced times, and "
-                "with cutoffs each needs a horizon of history, which a separate table of series can give"
-            )
 
-    def table(self, batch: Batch) -> pa.Table:
-        """One row an instance."""
-        ticks = np.repeat(batch.cutoffs, self.width)
-        keys = {
-            ID: self.names.take(batch.series.ravel()),
-            CUTOFF: ticks if self.timeline is None else self.timeline.labels(ticks),
-        }
-        return pa.table(keys | {name: np.ravel(values) for name, values in batch.scores.columns().items()})
+    @cached_property
+    def scales(self) -> Floats:
+        """(2, instances): of MASE, and of RMSSE before its root, over the whole history however long."""
+        return panel.naive_errors(self.training, self.starts, self.season, self.places)
 
-    @abstractmethod
-    def _score(self, part: slice, with_models: bool, options: Mapping[str, Any]) -> Scores: ...
-
-    @abstractmethod
-    def _keys(self, part: slice) -> tuple[Integers, Integers]: ...
-
-
-class EveryOrigin(Windows):
-    """Series of (ticks, series), with forecasts of (origins, horizon, series)."""
-
-    def __init__(
+    def summary(
         self,
-        values: NDArray[Any],
-        horizon: int,
-        forecasts: Mapping[str, NDArray[Any]],
-        stride: int,
-        names: Any,
-        timeline: Timeline | None,
-    ) -> None:
-        self._values, self._horizon, self._stride = values, horizon, whole_number("stride", stride)
-        self._forecasts = {name: windows[::stride] for name, windows in forecasts.items()}
-        self.names, self.timeline = names, timeline
-        self.count, self.width = (len(values) - 2 * horizon) // stride + 1, values.shape[1]
+        chunks: Iterable[Integers],
+        difficulty: str | OwnDifficulty,
+        strata: int | Iterable[float],
+        options: Mapping[str, Any],
+    ) -> Summary:
+        """Of `chunks()`, which the caller may watch go by. `options` are those of `score`."""
+        settings = {**Summary(1, strata, difficulty, self.season).settings, "dated": self._dated}
+        own, numbers = difficulty if callable(difficulty) else None, np.array(list(map(series_number, self.labels)))
 
-    @classmethod
-    def of_series(
-        cls,
-        values: Floats,
-        horizon: int | None,
-        forecasts: Mapping[str, Floats],
-        stride: int,
-        names: Any,
-        timeline: Timeline,
-        source: str,
-    ) -> "EveryOrigin":
-        """From forecasts that are series themselves, one value a time."""
-        if horizon is None:
-            raise ValueError(f"{source} has no cutoff column, so give horizon: the ticks in each history and future")
-        if len(values) < 2 * whole_number("horizon", horizon):
-            raise ValueError(
-                f"{source} spans {len(values)} times, but a history and a future of {horizon} need {2 * horizon}"
-            )
-        windows = {
-            name: sliding_window_view(series[horizon:], horizon, axis=0).swapaxes(1, 2)
-            for name, series in forecasts.items()
-        }
-        return cls(values, horizon, windows, stride, names, timeline)
+        def sums_of(batch: Batch) -> Sums:
+            at, history, actual, forecasts, quantiles, lead = batch
+            grid, workers = self._grid(actual.shape[1] - lead, options), options.get("workers", 1)
+            instances = measure(history, actual, forecasts, quantiles, grid, self.season, own, workers, lead)
+            if instances.errors is not None and not grid.difference:
+                instances.errors.absolute_scale, instances.errors.squared_scale = self.scales[:, at]
+            windows = np.maximum(self.cutoffs[at], 0)
+            return summed(instances, settings, windows, numbers[self.series[at]], self._stamps(windows))
 
-    def _score(self, part: slice, with_models: bool, options: Mapping[str, Any]) -> Scores:
-        values = self._values[part.start * self._stride : (part.stop - 1) * self._stride + 2 * self._horizon]
-        forecasts = {name: windows[part] for name, windows in self._forecasts.items() if with_models}
-        return scan(values, self._horizon, forecasts, stride=self._stride, **options)
+        sums = reduce(add, (sums_of(batch) for chunk in chunks for batch in self.batches(chunk, self.longest_history)))
+        if not sums.means.count("scored"):
+            raise ValueError(f"{self.source} has no window with a known actual value, so nothing can be scored")
+        names = dict(zip(numbers.tolist(), self.labels, strict=True))
+        return Summary.of(replace(sums, names=names, remarks=tuple(self.notes)))
 
-    def _keys(self, part: slice) -> tuple[Integers, Integers]:
-        origins = np.arange(part.start, part.stop)
-        return self._horizon - 1 + self._stride * origins, np.tile(np.arange(self.width), (len(origins), 1))
+    def table(self, chunk: Integers, options: Mapping[str, Any]) -> pa.Table:
+        """One row an instance. Its MSE is over its known values, whether or not it has spectral scores."""
+        columns: dict[str, Floats] = {}
+        for at, history, actual, forecasts, _, lead in self.batches(chunk, for_scores=True):
+            grid, ahead = self._grid(actual.shape[1] - lead, options), {m: f[:, lead:] for m, f in forecasts.items()}
+            scores = score_on(grid, history, actual[:, lead:], ahead, -1, options.get("workers", 1))
+            _fill_errors(scores, actual, forecasts)
+            for name, values in scores.columns().items():
+                if name not in columns:
+                    columns[name] = np.empty(len(chunk))
+                columns[name][at - chunk[0]] = values
+        return pa.table({ID: self.names.take(self.series[chunk]), CUTOFF: self.times(self.cutoffs[chunk])} | columns)
 
+    def times(self, ticks: Integers) -> Any:
+        """As an Arrow array."""
+        return pa.array(ticks) if self.timeline is None else self.timeline.labels(np.maximum(ticks, 0))
 
-class AtCutoffs(Windows):
-    """One instance for each series and cutoff of a cross-validation frame, in order of cutoff."""
+    @cached_property
+    def labels(self) -> list[str]:
+        return [str(name) for name in self.names.to_pylist()]
 
-    width = 1
+    @cached_property
+    def _dated(self) -> bool:
+        return bool(pa.types.is_temporal(self.times(self.cutoffs[:1]).type))
 
-    def __init__(self, frame: Frame, series: Frame | None, models: Sequence[str], freq: Any) -> None:
-        ids, times, cutoffs = frame.coded(ID), frame.times(TIME), frame.times(CUTOFF)
-        past_times = None if series is None else series.times(TIME)
-        self.timeline = timeline = Timeline(
-            times, cutoffs, *([] if past_times is None else [past_times]), freq=freq, forecasts=series is None
-        )
-        order = np.argsort([str(name) for name in ids.distinct.to_pylist()])
-        self.names, number, count = ids.distinct.take(order), np.argsort(order)[ids.codes], len(order)
-        due, issued = timeline.positions(times), timeline.positions(cutoffs)
-        for row in np.flatnonzero(due <= issued):
-            raise ValueError(f"{frame.place(TIME, row)}: {times.coded.label(row)} is not after its cutoff")
-        ahead, pair = due - issued, issued * count + number
-        refuse_dense(
-            f"{count:,} series over {timeline.length:,} times",
-            3 * count * timeline.length,
-            "split the frame",
-            PANEL_LIMIT,
-        )
-        occurs = np.zeros(timeline.length * count, bool)
-        occurs[pair] = True
-        self._cutoffs, self._series = np.divmod(np.flatnonzero(occurs), count)
-        self.count, instance, longest = len(self._cutoffs), (np.cumsum(occurs) - 1)[pair], int(ahead.max())
-        refuse_dense(f"{self.count:,} windows of {longest:,}", self.count * longest, "split the frame", PANEL_LIMIT)
-        cells = instance * longest + (ahead - 1)
-        frame.refuse_repeats(cells, self.count * longest, [ID, CUTOFF, TIME])
-        # The future is the span of horizons that most windows have, which need not start at 1.
-        common = np.flatnonzero(2 * np.bincount(ahead - 1) >= np.bincount(ahead).max())
-        self._ahead = slice(common[0], common[-1] + 1)
-        self._forecasts = {}
-        for model in models:
-            windows = np.full((self.count, longest), np.nan)
-            windows.reshape(-1)[cells] = frame.numbers(model)
-            self._forecasts[str(model)] = windows[:, self._ahead]
+    @cached_property
+    def _longest(self) -> int:
+        return int((self.horizons - self.leads).max())
 
-        horizon = self._ahead.stop - self._ahead.start
-        span = timeline.length + horizon + longest
-        values = np.full((count, span), np.nan)  # with room for windows that run off either end
-        if series is not None and past_times is not None:
-            past_ids, position = series.coded(ID), {str(name): i for i, name in enumerate(self.names.to_pylist())}
-            numbers = np.array([position.get(str(name), -1) for name in past_ids.distinct.to_pylist()])
-            for absent in np.setdiff1d(np.arange(count), numbers):
-                raise ValueError(f"{series.source} has no rows for {self.names[absent].as_py()!r}")
-            series.scatter(TARGET, values, numbers[past_ids.codes] * span + timeline.positions(past_times) + horizon)
-        if series is None or TARGET in frame.names:
-            frame.scatter(TARGET, values, number * span + due + horizon)
-        self._windows = sliding_window_view(values, horizon, axis=1)
+    def _stamps(self, ticks: Integers) -> Floats:
+        """Whole numbers as they are, and times in microseconds since 1970."""
+        times = self.times(ticks)
+        return np.asarray((times.cast(pa.timestamp("us")) if self._dated else times).cast(pa.int64()), float)
 
-    def _score(self, part: slice, with_models: bool, options: Mapping[str, Any]) -> Scores:
-        series, starts = self._series[part], self._cutoffs[part] + 1
-        history, actual = self._windows[series, starts], self._windows[series, starts + self._ahead.stop]
-        return score(history, actual, {name: f[part] for name, f in self._forecasts.items() if with_models}, **options)
-
-    def _keys(self, part: slice) -> tuple[Integers, Integers]:
-        return self._cutoffs[part], self._series[part]
+    def _grid(self, length: int, options: Mapping[str, Any]) -> Grid:
+        """The options must suit the longest horizon. Horizons too short for them get no spectra."""
+        chosen = {name: value for name, value in options.items() if name != "workers"}
+        longest = grid_for(self._longest, **chosen)
+        try:
+            return grid_for(length, **chosen)
+        except ValueError:
+            return Grid.without_segments(length, longest.window, longest.bands, longest.difference)
 
 
-def of_long(
-    frame: Frame, series: Frame | None, models: Sequence[str] | None, horizon: int | None, stride: int, freq: Any
-) -> Windows:
-    chosen = frame.models(models, required=False)
-    if CUTOFF in frame.names:
-        if horizon is not None or stride != 1:
-            raise ValueError(
-                f"{frame.source} has a cutoff column, which gives the windows; leave horizon and stride out"
-            )
-        return AtCutoffs(frame, series, chosen, freq)
-    if series is not None:
-        raise ValueError(
-            f"{frame.source} has no cutoff column, so its histories come from its own {TARGET!r}; leave series out"
-        )
-    ids, times = frame.coded(ID), frame.times(TIME)
-    timeline, order = Timeline(times, freq=freq), np.argsort([str(name) for name in ids.distinct.to_pylist()])
-    values, *forecasts = panels(
-        frame, [TARGET, *chosen], timeline.positions(times), np.argsort(order)[ids.codes], [ID, TIME]
-    )
-    named = dict(zip(map(str, chosen), forecasts, strict=True))
-    return EveryOrigin.of_series(values, horizon, named, stride, ids.distinct.take(order), timeline, frame.source)
-
-
-def of_wide(
-    frame: Frame, time: str, actual: str, forecasts: Sequence[str], horizon: int | None, stride: int, freq: Any
-) -> Windows:
-    """`actual` and `forecasts` are the prefixes of the columns that hold each."""
-    others = tuple(prefix for prefix in forecasts if not actual.startswith(prefix))
-    columns = [name for name in frame.models(None, required=False) + [TARGET] * (TARGET in frame.names) if name != time]
-    names = sorted(name[len(actual) :] for name in columns if name.startswith(actual) and not name.startswith(others))
-    if not names:
-        raise ValueError(f"{frame.source} has no column of numbers" + f" that starts with {actual!r}" * bool(actual))
-    times = frame.times(time)
-    timeline = Timeline(times, freq=freq)
-    ticks, wanted = timeline.positions(times), [prefix + name for prefix in (actual, *forecasts) for name in names]
-    values, *predicted = np.hsplit(np.hstack(panels(frame, wanted, ticks, 0 * ticks, [time])), 1 + len(forecasts))
-    named = {prefix.strip("_-. ") or prefix: series for prefix, series in zip(forecasts, predicted, strict=True)}
-    return EveryOrigin.of_series(values, horizon, named, stride, pa.array(names), timeline, frame.source)
+def _fill_errors(scores: Scores, actual: Floats, forecasts: Mapping[str, NDArray[Any]]) -> None:
+    """A gap in the history, or in a part of the future, costs only the spectral scores."""
+    gaps = np.flatnonzero(np.isnan(scores.variance))
+    if len(gaps) and not scores.grid.difference:
+        errors = measure_errors(actual[gaps, :0], actual[gaps], {m: f[gaps] for m, f in forecasts.items()}, 1)
+        for model, mse in zip(scores.models.values(), errors.squared[:, 0], strict=True):
+            model.mse[gaps] = mse

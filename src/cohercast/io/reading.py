@@ -5,7 +5,7 @@ import io
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,12 +35,17 @@ _ESCAPED = r"^'([=+\-@])"
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a file cannot say about itself. `names` maps its columns to unique_id, ds and y."""
+    """What a file cannot say about itself. `names` maps its columns to unique_id, ds and y.
+
+    `aliases` gives more such names, from a file's header. The columns in `texts` are never read as numbers.
+    """
 
     encoding: str = "utf-8"
     decimal: str | None = None
     date_format: str | None = None
     names: Mapping[str, str] = field(default_factory=dict)
+    aliases: Callable[[list[str]], Mapping[str, str]] | None = None
+    texts: tuple[str, ...] = ()
 
     def rename(self, columns: list[str], path: Path, timed: bool) -> list[str]:
         chosen = {_folded(given): name for given, name in self.names.items()}
@@ -56,7 +61,8 @@ class Dialect:
                 raise ValueError(
                     f"{path} has both {given!r} and {name!r}, which would mean the same; remove or rename one"
                 )
-        return _distinct(path, renamed)
+        aliases = self.aliases(renamed) if self.aliases else {}
+        return _distinct(path, [aliases.get(name, name) for name in renamed])
 
 
 def read(path: Path, dialect: Dialect, timed: bool = True) -> Frame:
@@ -98,7 +104,7 @@ def _read_csv(path: Path, dialect: Dialect, timed: bool) -> Frame:
             timing = [next((name for name in columns if spellings.looks_dated(columns[name])), next(iter(columns)))]
         if "" not in timing:
             columns.pop("", None)  # a saved index
-        keys = {name: _as_key(columns[name]) for name in (ID, *EDGE_COLUMNS) if name in columns}
+        keys = {name: _as_key(columns[name]) for name in (ID, *EDGE_COLUMNS, *dialect.texts) if name in columns}
         rest = {name: cells for name, cells in columns.items() if name not in (*timing, *keys)}
         numeric = {name: cells for name, cells in rest.items() if name == TARGET or spellings.looks_numeric(cells)}
         columns |= keys | spellings.numbers(numeric, dialect.decimal, separator, place)

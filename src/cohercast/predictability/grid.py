@@ -1,6 +1,5 @@
 """How a window is cut into segments and bins, and what follows from that alone."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
@@ -12,9 +11,11 @@ from cohercast._checks import Floats, as_floats, real_number, refuse_dense, whol
 from cohercast.predictability.bands import Bands, BandsLike, as_bands
 
 FEWEST_SEGMENTS = 3
+_SHORTEST_WINDOW = 6  # for the default segment
 LONGEST_CACHED = 2**14  # values in a segment; with the caches' sizes, this bounds what they hold
 
 Window: TypeAlias = str | tuple[Any, ...] | ArrayLike
+Taper: TypeAlias = str | tuple[Any, ...] | bytes  # a window that can be hashed
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,24 @@ class Grid:
     length : int
         Values of history, and of future, that are scored; with `difference`, the number of differences.
     segment, hop, segments : int
+        All 0 where the window is too short for a spectrum.
     """
 
     length: int
     segment: int
     hop: int
-    window: Hashable
+    window: Taper
     bands: Bands | None
     difference: bool
+    overlap: float = 0.5  # as asked for; `hop` is what came of it
+
+    @classmethod
+    def without_segments(cls, values: int, window: Window, bands: BandsLike, difference: bool) -> "Grid":
+        return cls(max(values - bool(difference), 0), 0, 0, _hashable(window), as_bands(bands), bool(difference))
 
     @property
     def segments(self) -> int:
-        return (self.length - self.segment) // self.hop + 1
+        return (self.length - self.segment) // self.hop + 1 if self.segment else 0
 
     @property
     def frequencies(self) -> Floats:
@@ -69,7 +76,7 @@ class Grid:
     def noise_floor(self) -> float:
         """The mean coherence of two independent white noises."""
         n = self.segments
-        return float((2 * np.sum((1 - np.arange(n) / n) * self.overlaps**2) - 1) / n)
+        return float((2 * np.sum((1 - np.arange(n) / n) * self.overlaps**2) - 1) / n) if n else np.nan
 
     @cached_property
     def overlap_correlation(self) -> NDArray[np.complex128]:
@@ -120,11 +127,25 @@ def make_grid(
             f"windows of {values} values give fewer than {FEWEST_SEGMENTS} segments of {max(segment, 2)}, and "
             "coherence "
             f"from so few means nothing; use {remedy}windows of at least "
-            f"{(_span(segment, overlap) if segment >= 2 else 6) + bool(difference)} values"
+            f"{(_span(segment, overlap) if segment >= 2 else _SHORTEST_WINDOW) + bool(difference)} values"
         )
-    grid = Grid(length, segment, _hop(segment, overlap), taper, as_bands(bands), bool(difference))
+    grid = Grid(length, segment, _hop(segment, overlap), taper, as_bands(bands), bool(difference), overlap)
     refuse_dense(f"the spectra of {grid.segments:,} segments", grid.segments * segment, "use less overlap", 2**33)
     return _known(grid) if length <= 4 * LONGEST_CACHED else grid
+
+
+def grid_for(
+    values: int,
+    segment: int | None = None,
+    overlap: float = 0.5,
+    window: Window = "hann",
+    bands: BandsLike = None,
+    difference: bool = False,
+) -> Grid:
+    """`make_grid`, but a window too short for any spectrum gets no segments, unless their length was asked for."""
+    if segment is None and not isinstance(_hashable(window), bytes) and values - bool(difference) < _SHORTEST_WINDOW:
+        return Grid.without_segments(values, window, bands, difference)
+    return make_grid(values, segment, overlap, window, bands, difference)
 
 
 @lru_cache(maxsize=32)
@@ -141,8 +162,8 @@ def _span(segment: int, overlap: float) -> int:
     return segment + (FEWEST_SEGMENTS - 1) * _hop(segment, overlap)
 
 
-def _hashable(window: Window) -> Hashable:
-    if isinstance(window, str) or (isinstance(window, tuple) and window and isinstance(window[0], str)):
+def _hashable(window: Window) -> Taper:
+    if isinstance(window, str | bytes) or (isinstance(window, tuple) and window and isinstance(window[0], str)):
         return window
     values = as_floats("window", window)
     if values.ndim != 1:

@@ -1,9 +1,10 @@
 """Checks arrays, and hands them to the scoring kernel as they lie in memory."""
 
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,18 @@ class Overflow(ValueError):
     """An input holds an infinite or enormous value."""
 
 
+class Lags(NamedTuple):
+    """What a job of errors takes in place of a `Grid`. Its one segment is the history, padded for the transform."""
+
+    length: int
+    segment: int
+    order: int
+    season: int
+    octaves: int
+    segments: int = 1
+    difference: bool = False
+
+
 def is_lazy(values: object) -> bool:
     """Whether this is a Dask array."""
     return hasattr(values, "map_blocks") and hasattr(values, "numblocks")
@@ -32,7 +45,12 @@ def as_series(name: str, values: Any) -> Any:
     """An array with a time axis, left lazy if it is."""
     if hasattr(values, "dims") and is_lazy(getattr(values, "data", None)):  # xarray over Dask
         values = values.data
-    array = values if is_lazy(values) else as_real(name, values)
+    if is_lazy(values):  # each block is read as a whole array would be
+        array = values.map_blocks(
+            partial(as_real, name), meta=as_real(name, np.zeros((0,) * values.ndim, values.dtype))
+        )
+    else:
+        array = as_real(name, values)
     if not 1 <= array.ndim <= AXES:
         raise ValueError(f"{name} must have from 1 to {AXES} axes, one of them time, but has shape {array.shape}")
     return array
@@ -44,6 +62,11 @@ def named_forecasts(forecast: Any) -> dict[str, Any]:
     if not isinstance(forecast, Mapping):
         return {SOLE_MODEL: as_series("forecast", forecast)}
     return {name: as_series(f"forecast {name!r}", values) for name, values in forecast.items()}
+
+
+def labelled(forecasts: Mapping[Any, Any]) -> dict[str, Any]:
+    """By the names that messages give them."""
+    return {f"the forecast {name!r}": values for name, values in forecasts.items()}
 
 
 def time_axis(axis: int | None, dimensions: int) -> int:
@@ -77,7 +100,7 @@ def require_shape(forecasts: Mapping[str, Any], shape: tuple[int, ...], meaning:
             raise ValueError(f"the forecast {name!r} has shape {values.shape}, but must have {meaning}, {shape}")
 
 
-def driver_for(kind: str, grid: Grid, instances: int, horizon: int, models: int) -> Driver:
+def driver_for(kind: str, grid: Grid | Lags, instances: int, horizon: int, models: int) -> Driver:
     fitting = (k for k in _kernels.narrowing("spectra") if k.lanes * grid.segment * grid.segments <= _LARGEST_GROUP)
     kernel = next(fitting, None)
     if kernel is None or instances <= max(1, kernel.lanes // 3):
@@ -87,7 +110,7 @@ def driver_for(kind: str, grid: Grid, instances: int, horizon: int, models: int)
 
 def run(
     kind: str,
-    grid: Grid,
+    grid: Grid | Lags,
     history: NDArray[Any],
     actual: NDArray[Any],
     forecasts: list[NDArray[Any]],
@@ -100,7 +123,7 @@ def run(
     arrays = [readable(values) for values in (history, actual, *forecasts)]
     if history.ndim == inner:
         arrays = [values[None] for values in arrays]
-    horizon = actual.shape[-1] - grid.difference if forecasts else grid.length
+    horizon = actual.shape[-1] - grid.difference if forecasts or kind == "errors" else grid.length
     driver = driver_for(kind, grid, prod(history.shape[:-inner]), horizon, len(forecasts))
     return driver.run(arrays[0], arrays[1], arrays[2:], out, whole_number("workers", workers, most=256), *scan)
 
@@ -108,6 +131,12 @@ def run(
 def readable(values: NDArray[Any]) -> NDArray[Any]:
     """The kernel reads every aligned, native type of up to 8 bytes in place."""
     return values if values.dtype.isnative and values.flags.aligned and values.itemsize <= 8 else values.astype(float)
+
+
+def refuse_overflow(arrays: Mapping[str, NDArray[Any]]) -> None:
+    """The kernel's check, for values that it does not see."""
+    if any((np.abs(values, dtype=float) > LARGEST_VALUE).any() for values in arrays.values()):
+        raise overflow_error(arrays)
 
 
 def overflow_error(arrays: Mapping[str, NDArray[Any]]) -> Overflow:

@@ -12,19 +12,22 @@ from cohercast.predictability.jobs import is_lazy
 Rows = Callable[..., Floats]
 
 
-def map_instances(rows_of: Rows, arrays: list[Any], axis: int, rows: int, arguments: tuple[Any, ...]) -> Any:
-    """Each block holds whole windows; the blocks follow the first lazy array's."""
+def in_whole_windows(arrays: list[Any], axis: int) -> list[Any]:
+    """Dask arrays that are not cut along time. Their blocks follow the first lazy array's."""
     import dask.array as da
 
     leader = next(values for values in arrays if is_lazy(values))
     if leader.numblocks[axis] > 1:
         leader = leader.rechunk({i: -1 if i == axis else "auto" for i in range(leader.ndim)})
     chunks = tuple(-1 if i == axis else sizes for i, sizes in enumerate(leader.chunks))
+    return [values.rechunk(chunks) if is_lazy(values) else da.from_array(values, chunks) for values in arrays]
+
+
+def map_instances(rows_of: Rows, arrays: list[Any], axis: int, rows: int, arguments: tuple[Any, ...]) -> Any:
     pairs: list[Any] = []
-    for number, values in enumerate(arrays):
-        index = tuple(f"time {number}" if i == axis else str(i) for i in range(leader.ndim))
-        pairs += [values.rechunk(chunks) if is_lazy(values) else da.from_array(values, chunks), index]
-    out = ("rows", *(str(i) for i in range(leader.ndim) if i != axis))
+    for number, values in enumerate(in_whole_windows(arrays, axis)):
+        pairs += [values, tuple(f"time {number}" if i == axis else str(i) for i in range(values.ndim))]
+    out = ("rows", *(str(i) for i in range(arrays[0].ndim) if i != axis))
     return _blockwise(rows_of, out, pairs, rows, arguments)
 
 

@@ -160,6 +160,10 @@ class Scores:
             return self
         return Scores(np.moveaxis(self._rows, self.origin_axis + 1, 1), self.grid, tuple(self.models))
 
+    def flattened(self) -> "Scores":
+        """With one axis of instances."""
+        return Scores(self._rows.reshape(len(self._rows), -1), self.grid, tuple(self.models))
+
     def to_frame(self, backend: str = "pandas") -> Any:
         """One row an instance: its position, its scores, and each model's as ``model-score``."""
         index = np.indices(self.scp.shape)

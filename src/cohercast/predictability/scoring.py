@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from cohercast._checks import Floats, whole_number
 from cohercast.predictability import jobs, lazy
 from cohercast.predictability.bands import BandsLike
-from cohercast.predictability.grid import Grid, Window, make_grid
+from cohercast.predictability.grid import Grid, Window, grid_for, make_grid
 from cohercast.predictability.results import CrossSpectra, Scores, row_count
 
 Forecasts = ArrayLike | Mapping[str, ArrayLike] | None
@@ -29,7 +29,8 @@ def welch(
     """Welch's auto- and cross-spectra, after subtracting each whole window's mean.
 
     The arguments are those of `score`. The results equal `scipy.signal.csd` and
-    `scipy.signal.coherence` on centred data with ``detrend=False``.
+    `scipy.signal.coherence` on centred data with ``detrend=False`` and ``noverlap=grid.segment - grid.hop``.
+    The hop is rounded down, so half of an odd segment overlaps by one value more than SciPy's default.
 
     Examples
     --------
@@ -71,7 +72,8 @@ def score(
     ----------
     history, actual : array
         Alike but for the length of time. If the lengths differ, the end of the history is
-        scored against the start of the future. An instance with a NaN scores NaN.
+        scored against the start of the future. An instance with a NaN scores NaN. Windows of fewer than
+        6 values have no spectrum, so they give only the variance and the forecasts' MSE and bias.
     forecast : array shaped like `actual`, or a mapping of model names to such arrays, optional
     axis : int
         The time axis: by default the last, and required above two dimensions.
@@ -98,8 +100,14 @@ def score(
     axis = jobs.time_axis(axis, past.ndim)
     jobs.require_alike(("history", "actual"), past, future, axis)
     jobs.require_shape(forecasts, future.shape, "that of actual")
-    grid = make_grid(min(past.shape[axis], future.shape[axis]), segment, overlap, window, bands, difference)
-    arrays = [past, future, *forecasts.values()]
+    length = min(past.shape[axis], future.shape[axis])
+    grid = (grid_for if forecasts else make_grid)(length, segment, overlap, window, bands, difference)
+    return score_on(grid, past, future, forecasts, axis, workers)
+
+
+def score_on(grid: Grid, history: Any, actual: Any, forecasts: Mapping[str, Any], axis: int, workers: int) -> Scores:
+    """`score` for arrays that have been checked."""
+    arrays, axis = [history, actual, *forecasts.values()], axis % actual.ndim
     arguments = (grid, axis, tuple(forecasts), workers)
     if any(map(jobs.is_lazy, arrays)):
         rows = lazy.map_instances(_score_rows, arrays, axis, row_count(grid, len(forecasts)), arguments)
@@ -144,7 +152,7 @@ def scan(
         )
     origins = (len(values) - 2 * horizon) // stride + 1
     jobs.require_shape(forecasts, (origins, horizon, *values.shape[1:]), "(origins, horizon, other axes)")
-    grid = make_grid(horizon, segment, overlap, window, bands, difference)
+    grid = (grid_for if forecasts else make_grid)(horizon, segment, overlap, window, bands, difference)
     arrays, arguments = [values, *forecasts.values()], (grid, stride, tuple(forecasts), workers)
     if any(map(jobs.is_lazy, arrays)):
         rows = lazy.map_origins(_scan_rows, arrays, horizon, stride, row_count(grid, len(forecasts)), arguments)
@@ -157,9 +165,14 @@ def scan(
 
 def _score_rows(arrays: list[NDArray[Any]], grid: Grid, axis: int, names: tuple[str, ...], workers: int) -> Floats:
     history, actual, *forecasts = (jobs.time_last(values, axis) for values in arrays)
+    named = {"history": arrays[0], "actual": arrays[1]} | jobs.labelled(dict(zip(names, arrays[2:], strict=True)))
+    history = history[..., -grid.length - grid.difference :]
+    if not grid.segments:
+        jobs.refuse_overflow(named | {"history": history})
+        return _rows_without_spectra(grid, history, actual, forecasts)
     rows = np.empty((row_count(grid, len(names)), *history.shape[:-1]))
-    if jobs.run("score", grid, history[..., -grid.length - grid.difference :], actual, forecasts, rows, workers):
-        raise jobs.overflow_error(dict(zip(("history", "actual", *_labels(names)), arrays, strict=True)))
+    if jobs.run("score", grid, history, actual, forecasts, rows, workers):
+        raise jobs.overflow_error(named)
     return rows
 
 
@@ -167,15 +180,30 @@ def _scan_rows(arrays: list[NDArray[Any]], grid: Grid, stride: int, names: tuple
     series, horizon = jobs.readable(arrays[0]), grid.length + grid.difference
     windows = sliding_window_view(series, 2 * horizon, axis=0)[::stride]
     forecasts = [jobs.time_last(values, 1) for values in arrays[1:]]
+    named = {"series": series} | jobs.labelled(dict(zip(names, arrays[1:], strict=True)))
+    if not grid.segments:
+        jobs.refuse_overflow(named)
+        return _rows_without_spectra(grid, windows[..., :horizon], windows[..., horizon:], forecasts)
     rows = np.empty((row_count(grid, len(names)), *windows.shape[:-1]))
     # Origins share segments only if some lie a hop apart.
     kind = "scan" if grid.hop % stride == 0 and prod(windows.shape) else "score"
     if jobs.run(
         kind, grid, windows[..., :horizon], windows[..., horizon:], forecasts, rows, workers, len(series), stride
     ):
-        raise jobs.overflow_error(dict(zip(("series", *_labels(names)), arrays, strict=True)))
+        raise jobs.overflow_error(named)
     return rows
 
 
-def _labels(names: tuple[str, ...]) -> list[str]:
-    return [f"the forecast {name!r}" for name in names]
+def _rows_without_spectra(
+    grid: Grid, history: NDArray[Any], actual: NDArray[Any], forecasts: list[NDArray[Any]]
+) -> Floats:
+    future, *models = (np.diff(np.asarray(values, float), int(grid.difference)) for values in (actual, *forecasts))
+    rows = np.full((row_count(grid, len(models)), *future.shape[:-1]), np.nan)
+    if future.size:
+        scores = Scores(rows.reshape(len(rows), -1), grid, tuple(map(str, range(len(models)))))
+        gaps = 0 * np.sum(history, axis=-1, dtype=float)
+        scores.variance[:] = np.ravel((future - future[..., :1]).var(axis=-1) + gaps)
+        for own, forecast in zip(scores.models.values(), models, strict=True):
+            own.mse[:] = np.ravel(((forecast - future) ** 2).mean(axis=-1) + gaps)
+            own.bias[:] = np.ravel((forecast - future).mean(axis=-1) + gaps)
+    return rows

@@ -4,8 +4,9 @@ from cohercast._tables import optional
 
 optional("matplotlib", "plot")
 
-from cohercast.report.pages import reconciliation_page, scoring_page  # noqa: E402
+from cohercast.report.pages import reconciliation_page  # noqa: E402
 from cohercast.report.plots import bands, bound, coverage, difficulty, drift, fan, rrmse, weights  # noqa: E402
+from cohercast.report.scoring import leaderboard_page, scoring_page  # noqa: E402
 
 __all__ = [
     "bands",
@@ -14,6 +15,7 @@ __all__ = [
     "difficulty",
     "drift",
     "fan",
+    "leaderboard_page",
     "reconciliation_page",
     "rrmse",
     "scoring_page",

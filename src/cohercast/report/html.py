@@ -23,7 +23,8 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #222; background: #fff;
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd } img { max-width: 100% }
 div { overflow-x: auto; margin: 1rem 0 }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
-th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #eee } tr > :first-child { text-align: left }
+th, td { padding: .2rem .6rem; text-align: right; white-space: nowrap;
+         border-bottom: 1px solid #eee } tr > :first-child { text-align: left }
 </style>"""
 
 

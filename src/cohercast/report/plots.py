@@ -6,6 +6,7 @@ from typing import Any, ParamSpec
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib import dates
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
@@ -13,12 +14,14 @@ from numpy.typing import ArrayLike
 from cohercast._checks import Floats
 from cohercast._tables import Table, cell
 from cohercast.evaluation.summary import Summary
+from cohercast.evaluation.tables import LEVEL
 from cohercast.predictability.results import ratio
 from cohercast.reconciliation.forecast import Forecast
 
 STYLE: Any = {
     "text.parse_math": False,  # a name such as "$ sales $" stays text
     "text.usetex": False,
+    "date.converter": "concise",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -68,13 +71,15 @@ def _lines(axes: Any, table: Table, group: str, x: str, y: str) -> dict[str, Any
     }
 
 
-def _bars(axes: Any, table: Table, x: str, y: str) -> dict[str, Any]:
-    places, models = list(dict.fromkeys(table.columns[x])), list(dict.fromkeys(table.columns["model"]))[:_MOST_LINES]
+def _bars(axes: Any, table: Table, x: str, y: str, order: Sequence[str] = ()) -> dict[str, Any]:
+    places = list(dict.fromkeys(table.columns[x]))
+    models = list(dict.fromkeys([*order, *table.columns["model"]]))[:_MOST_LINES]
     width, centres = 0.8 / len(models), np.arange(len(places))
     axes.set_xticks(centres, places, rotation=45 * (len(places) > 8))
     axes.grid(axis="x", visible=False)
+    place, rows = np.array([places.index(name) for name in table.columns[x]]), table["model"]
     return {
-        model: axes.bar(centres - 0.4 + (i + 0.5) * width, table[y][table["model"] == model], width)
+        model: axes.bar(place[rows == model] - 0.4 + (i + 0.5) * width, table[y][rows == model], width)
         for i, model in enumerate(models)
     }
 
@@ -86,8 +91,12 @@ def fan(
     outcome: ArrayLike | None = None,
     base: ArrayLike | None = None,
     rows: Any = slice(-120, None),
+    times: ArrayLike | None = None,
 ) -> Figure:
-    """One node's mean and its 50, 80 and 95% intervals. `rows` picks one line of forecasts from the leading axes."""
+    """One node's mean and its 50, 80 and 95% intervals. `rows` picks one line of forecasts from the leading axes.
+
+    `times` has one for each entry of the first axis.
+    """
     nodes = forecast.hierarchy.nodes
     if node is not None and node not in nodes:
         raise ValueError(f"there is no node {node!r}")
@@ -97,15 +106,13 @@ def fan(
         return np.asarray(np.asarray(values)[..., column][rows])
 
     figure, axes = _axes(f"Reconciled forecast of {_short(nodes[column])}", "forecast number", "value")
-    x, handles = (
-        line(
-            np.broadcast_to(
-                np.arange(len(forecast.mean)).reshape(-1, *[1] * (forecast.mean.ndim - 1)), forecast.mean.shape
-            )
-        ),
-        {},
-    )
-    x = x if len(np.unique(x)) == len(x) else np.arange(1.0, len(x) + 1)
+    numbers = np.arange(len(forecast.mean)).reshape(-1, *[1] * (forecast.mean.ndim - 1))
+    x, handles = line(np.broadcast_to(numbers, forecast.mean.shape)), {}
+    if len(np.unique(x)) < len(x):
+        x = np.arange(1.0, len(x) + 1)
+    elif times is not None and len(np.unique(stamps := np.asarray(times)[x.astype(int)])) == len(x):
+        x = stamps
+        axes.set(xlabel="time")
     for level, shade in ((0.95, "#d6e6f4"), (0.8, "#a9cbe6"), (0.5, "#74add6")):
         if not np.isnan(forecast.variance).all():
             handles[f"{level:.0%} interval"] = axes.fill_between(
@@ -173,20 +180,25 @@ def bound(mse_bound: ArrayLike, mse: Mapping[str, ArrayLike]) -> Figure:
 @_styled
 def drift(table: Table) -> Figure:
     """From `cohercast.drift`, or any table of origin, channel and scp."""
-    figure, axes = _axes("Predictability over time", "origin (tick)", "")
+    dated = table["origin"].dtype.kind == "M"
+    figure, axes = _axes("Predictability over time", "cutoff" if dated else "origin", "")
+    origin = dates.date2num(table["origin"]) if dated else table["origin"]
     channels, channel = np.unique(table["channel"], return_inverse=True)
     known = ~np.isnan(table["scp"]) & (channel < _MOST_CHANNELS)
-    shown, origins = min(len(channels), _MOST_CHANNELS), np.unique(table["origin"])
-    starts = origins[:: -(-len(origins) // 100)]
+    shown, origins = min(len(channels), _MOST_CHANNELS), np.unique(origin[known] if known.any() else origin)
+    columns = int(np.clip(known.sum() // (3 * shown), 1, 100))  # so that a sample leaves few cells empty
+    starts = origins[:: -(-len(origins) // columns)]
     edges = [np.arange(shown + 1) - 0.5, np.r_[starts, origins[-1] + np.diff(origins).min(initial=origins[-1] + 1)]]
     sums, counts = (
-        np.histogram2d(channel[known], table["origin"][known], edges, weights=w)[0] for w in (table["scp"][known], None)
+        np.histogram2d(channel[known], origin[known], edges, weights=w)[0] for w in (table["scp"][known], None)
     )
     figure.colorbar(
         axes.pcolormesh(edges[1], edges[0], ratio(sums, counts), vmin=0, vmax=1), label="mean SCP (white: no data)"
     )
     axes.set_yticks(range(shown), [_short(name) for name in channels[:shown]])
     axes.set(ylabel=f"first {shown} of {len(channels):,} series" if len(channels) > shown else "")
+    if dated:
+        axes.xaxis_date()
     axes.invert_yaxis()
     axes.grid(visible=False)
     figure.set_figheight(max(3.0, 1.2 + 0.2 * shown))
@@ -197,15 +209,30 @@ def drift(table: Table) -> Figure:
 def bands(summary: Summary) -> Figure:
     """Each model's pooled LUR in each band."""
     figure, axes = _axes("Linear signal used, by frequency band", "band", "pooled LUR")
-    handles = _bars(axes, _with_models(summary.bands(), "bands and models"), "band", "pooled_lur")
+    rows = _with_models(summary.bands(), "bands and models").rows()
+    handles = _bars(axes, Table.from_rows([row for row in rows if row["band"] != LEVEL]), "band", "pooled_lur")
     return _legend(figure, handles | {"all of it": axes.axhline(1, color="black", linewidth=1)})
 
 
 @_styled
 def difficulty(summary: Summary) -> Figure:
-    """Each model's normalised error in each stratum of SCP."""
-    figure, axes = _axes("Error by difficulty", "SCP (hardest first)", "mean NMSE")
-    return _legend(figure, _bars(axes, _with_models(summary.strata(), "models"), "scp", "nmse"))
+    """Each model's error in each stratum: against the reference error, or in strata of SCP against the variance."""
+    table = _with_models(summary.strata(), "models")
+    if "scp" in table.columns:
+        figure, axes = _axes("Error by difficulty", "SCP (hardest first)", "NMSE")
+        return _legend(figure, _bars(axes, table, "scp", "nmse"))
+    figure, axes = _axes("Error by difficulty", "difficulty (hardest first)", "MSE over the reference error")
+    handles = _bars(axes, table, "difficulty", "relative_mse")
+    return _legend(figure, handles | {"plain methods": axes.axhline(1, color="black", linewidth=1)})
+
+
+@_styled
+def skill(table: Table, models: Sequence[str]) -> Figure:
+    """From a leaderboard's `by_difficulty` or `by_band`, with the models in this order."""
+    part = next(iter(table.columns))
+    figure, axes = _axes(f"Skill by {part}", part, "skill score")
+    axes.axhline(0, color=_GREY, linewidth=1)
+    return _legend(figure, _bars(axes, table, part, "skill_score", models))
 
 
 def _with_models(table: Table, needs: str) -> Table:

@@ -1,4 +1,4 @@
-"""Welch spectra and the scores made from them, one instance a lane.
+"""Welch spectra, the scores made from them, and the reference error, one instance a lane.
 
 Compiled once for each instruction set, and once with a single lane for lone or very long windows.
 Lanes never mix, so an instance's neighbours cannot change its result.
@@ -16,6 +16,7 @@ include "transforms.pxi"
 include "scores.pxi"
 include "scan.pxi"
 include "multiple.pxi"
+include "reference.pxi"
 
 
 cdef void run(const Job* job, Scratch* scratch, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
@@ -29,6 +30,8 @@ cdef void run(const Job* job, Scratch* scratch, Py_ssize_t first, Py_ssize_t las
         locate_group(job, &group, piece * LANES, min(<Py_ssize_t>LANES, job.instances - <Py_ssize_t>(piece * LANES)))
         if job.kind == MULTIPLE:
             score_multiple(job, scratch, &group)
+        elif job.kind == ERRORS:
+            measure_group(job, scratch, &group)
         else:
             score_group(job, scratch, &group)
 

@@ -143,8 +143,9 @@ def test_one_instance_is_judged_by_the_tolerance_alone(rng):
 
 
 def test_a_version_1_result_is_still_a_baseline_and_can_grow():
-    def run(error, summary):  # the file was made by this, with an error of 1
+    def run(error, summary, changed=0):  # the file was made by this, with an error of 1
         history, actual, noise = np.random.default_rng(1).normal(size=(3, 300, 2, 12))
+        actual[:changed] += 1
         summary.update(history, actual, {"m": actual + error * noise}, axis=-1, bands=2)
         return summary
 
@@ -153,6 +154,9 @@ def test_a_version_1_result_is_still_a_baseline_and_can_grow():
     assert same.table["verdict"].tolist() == ["same"] * 3
     assert "version 1" in same.notes[0]
     assert worse(old, run(1.05, cc.Summary(24, 1, "scp"))) == ["overall", "SCP 0-1", "band 0-0.25", "band 0.25-0.5"]
+    assert "differ for 5.3%" in cc.compare(old, run(1, cc.Summary(24), 10)).notes[1]
+    with pytest.raises(ValueError, match="data differ"):
+        cc.compare(old, run(1, cc.Summary(24), 200))
     mse = old.models()["mse"][0]
     assert run(2, old).models()["mse"][0] == pytest.approx(2.5 * mse)
 

@@ -85,6 +85,11 @@ def test_any_lengths_have_errors_and_a_difficulty(length, horizon, rng):
     assert_allclose(cc.scan(history[0].repeat(9), 2, np.zeros((9 * length - 3, 2))).mse[-1], history[0, -1] ** 2)
 
 
+def test_a_summary_of_nothing_but_gaps_says_so(rng):
+    summary = summary_of(np.full((9, 12), np.nan), *rng.normal(size=(2, 9, 12)))
+    assert "leave 9 of the 9 instances unscored" in cc.report.scoring_page(summary)
+
+
 def test_batches_may_differ_in_horizon_and_history(rng):
     summary, errors = cc.Summary(), []
     for length, horizon in ((40, 6), (9, 18), (100, 2)):

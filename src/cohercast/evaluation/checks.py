@@ -43,7 +43,12 @@ class Cells(NamedTuple):
 def row(
     model: str, where: str, was: float, now: float, verdict: str, change: float = math.nan, reach: float = math.nan
 ) -> Row:
-    numbers = {"before": float(was), "after": float(now), "change_%": 100 * change, "noise_%": 100 * reach}
+    numbers = {
+        "before": float(was),
+        "after": float(now),
+        "change_%": round(100 * change, 9),
+        "noise_%": round(100 * reach, 9),
+    }
     return {"model": model, "where": where, **numbers, "verdict": verdict}
 
 

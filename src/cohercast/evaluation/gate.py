@@ -103,13 +103,15 @@ def compare(
             "A run holds no scale-free errors, as a result of version 1 does not. MSE is compared in the data's own "
             "unit, so small series count for little; score the baseline again to mend that."
         )
+        if runs.unpaired:
+            notes.append(f"The runs' windows differ for {runs.unpaired:.1%} of the instances, which are left out.")
     elif metric not in ("mse", "mae", "pinball", "coverage"):
         notes.append(f"Rows other than overall show {LOSS_OF[metric][0]} before and after.")
     for model in first.models:
         if model not in runs.new.models:
             rows.append(row(model, "absent from the new run", _mean(first, model, metric), math.nan, "worse"))
         elif model not in models:
-            rows.append(row(model, "overall", math.nan, _mean(runs.new, model, metric), "skipped"))
+            notes.append(f"{model} is not compared: the baseline has no {metric} of it.")
         else:
             checks = Checks(runs, model, metric, tolerance, (1 - level) / len(models))
             rows += list(checks.rows())

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cohercast._checks import Floats
 from cohercast.evaluation.quantities import key
 from cohercast.evaluation.sums import Sums, differences
 from cohercast.evaluation.tables import LEVEL, counts
-from cohercast.evaluation.tally import ALL, STRATUM, Pair, Rows, Tally, combined
+from cohercast.evaluation.tally import STRATUM, Pair, Tally, combined
 
 _STRETCH_AND_SERIES = np.array([[1], [1], [0], [0]], np.intp)
 _OF_STRATA = ("difficulty", "strata", "edges")
@@ -31,35 +32,34 @@ class Runs:
                 if of_quantiles if name == "quantiles" else self.scale_free or name not in _OF_HISTORIES:
                     raise ValueError(f"the runs' settings differ: {name} was {was!r} and is now {now!r}")
         means = _side_by_side((run.means, run.means.columns) for run in runs)
-        # Version 1 scored only the windows of the commonest horizon, so it pairs where that left none out.
-        sizes = np.array([means.pair(key(r, "variance"))[1] for r in range(len(runs))])
-        alike = (sizes == sizes[0]).all(axis=0)
-        alike |= None not in sources or not sizes[0, alike].any() or (sizes[-1] < sizes[0]).any()
-        self._require_same_data(means, ("variance", "mse_bound", "coherent_share"), alike)
+        alike = self._alike(means, "variance", "mse_bound", "coherent_share")
+        # Version 1 cut all windows to the commonest horizon, so it pairs only where that changed none.
+        self.unpaired = 1 - means.count(key(0, "scored"), alike) / max(means.count(key(0, "scored")), 1)
+        same = self.unpaired < 0.5 if None in sources else alike.all()
         if self.scale_free:
             self.cells = _side_by_side((run.losses, run.losses.columns) for run in runs)
             self.series = _side_by_side((run.series, run.series.columns) for run in runs)
-            self._require_same_data(means, ("size",))
-            self._require_same_data(self.cells, ("scale",))
+            same = same and self._alike(means, "size").all() and self._alike(self.cells, "scale").all()
         else:
             same_strata = all(run.settings[name] == self.new.settings[name] for run in runs for name in _OF_STRATA)
             cells = _side_by_side((run.means, _plain(run, same_strata)) for run in runs)
             columns = {name: (tops * alike, bottoms * alike) for name, (tops, bottoms) in cells.columns.items()}
             self.cells, self.series = replace(cells, columns=columns), Tally()
+        if not same:
+            sizes = " and ".join(f"{counts(run)['instances']:,}" for run in runs)
+            raise ValueError(
+                f"the runs' data differ: their histories or actual values are not the same ({sizes} instances)"
+            )
 
     def of_model(self, tally: Tally, model: str, *name: str) -> tuple[Floats, Floats]:
         """The sums and the counts of one of a model's columns, each (runs, rows)."""
         pairs = np.array([tally.pair(key(r, key(run.models.index(model), *name))) for r, run in enumerate(self.all)])
         return pairs[:, 0], pairs[:, 1]
 
-    def _require_same_data(self, tally: Tally, names: Iterable[str], rows: Rows = ALL) -> None:
-        for name in names:
-            sums = np.array([tally.pair(key(r, name)) for r in range(len(self.all))])[..., rows]
-            if not np.allclose(sums, sums[0], rtol=1e-9, atol=0):
-                sizes = " and ".join(f"{counts(run)['instances']:,}" for run in self.all)
-                raise ValueError(
-                    f"the runs' data differ: their histories or actual values are not the same ({sizes} instances)"
-                )
+    def _alike(self, tally: Tally, *names: str) -> NDArray[np.bool_]:
+        """The rows in which these columns, which depend on the data alone, are the same in every run."""
+        sums = np.array([[tally.pair(key(r, name)) for name in names] for r in range(len(self.all))])
+        return np.asarray(np.isclose(sums, sums[0], rtol=1e-9, atol=0).all(axis=(0, 1, 2)))
 
 
 def _source(run: Sums) -> str | None:

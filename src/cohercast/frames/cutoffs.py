@@ -13,7 +13,7 @@ from cohercast.frames.origins import season_of
 from cohercast.frames.timeline import Timeline
 from cohercast.frames.windows import Windows
 
-_LONGEST_HISTORY = 1024  # in a backtest, or the reference error's time would grow with the square of its length
+_LONGEST_HISTORY = 768  # in a backtest, or the reference error's time would grow with the square of its length
 
 
 def at_cutoffs(

@@ -101,10 +101,10 @@ def _over_time(summary: Summary, sample: Table) -> Iterator[Part]:
 
 def _difficulty(summary: Summary) -> Iterator[Part]:
     kind = summary.settings["difficulty"]
-    if kind != SCP:
+    if kind != SCP and len(summary.strata()):
         measure = "the given difficulty" if kind == OWN else "the reference error over the variance"
         yield f"By {measure}, hardest first."
-        if summary.model_names and not np.isnan(summary.strata()["relative_mse"]).all():
+        if summary.model_names and not np.isnan(summary.strata().columns.get("relative_mse", np.nan)).all():
             yield plots.difficulty(summary)
         yield summary.strata()
     if len(by_scp := summary.strata(SCP)):

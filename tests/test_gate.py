@@ -154,7 +154,7 @@ def test_a_version_1_result_is_still_a_baseline_and_can_grow():
     assert same.table["verdict"].tolist() == ["same"] * 3
     assert "version 1" in same.notes[0]
     assert worse(old, run(1.05, cc.Summary(24, 1, "scp"))) == ["overall", "SCP 0-1", "band 0-0.25", "band 0.25-0.5"]
-    assert "differ for 5.3%" in cc.compare(old, run(1, cc.Summary(24), 10)).notes[1]
+    assert "differ for 4.0%" in cc.compare(old, run(1, cc.Summary(24), 10)).notes[1]
     with pytest.raises(ValueError, match="data differ"):
         cc.compare(old, run(1, cc.Summary(24), 200))
     mse = old.models()["mse"][0]

@@ -175,7 +175,7 @@ def test_hubverse_files_and_rows_by_model_equal_columns_by_model(run, tmp_path):
     rows[["model", "level"]] = rows.pop("variable").str.split("-q-", expand=True)
     rows["level"] = rows["level"].astype(float) / 100
     hub = rows.assign(cutoff=rows["cutoff"] + pd.Timedelta("1h"), target="cases", output_type="quantile")
-    hub = pd.concat([hub, hub[:1].assign(output_type="pmf", level="increase")])
+    hub = pd.concat([hub, hub[:1].assign(output_type="pmf", level="increase"), hub[:1].assign(target="peak", ds=None)])
     hub = hub.set_axis(
         ["location", "target_end_date", "reference_date", "value", "model", "output_type_id", "target", "output_type"],
         axis=1,
@@ -189,7 +189,9 @@ def test_hubverse_files_and_rows_by_model_equal_columns_by_model(run, tmp_path):
     assert repr(cc.frames.summarize(stacked.add_prefix("q").reset_index(), series).metrics()) == expected
     printed = run("score hub --series truth.csv --json hub.json")
     assert repr(cc.Summary.load("hub.json").metrics()) == expected
-    assert "1 rows that are not quantiles" in printed
+    assert "no quantiles for a date are left out: 2" in printed
+    pd.read_csv("truth.csv", dtype=str).assign(target="deaths").to_csv("deaths.csv", index=False)
+    assert "no outcomes of 'cases'" in run("score hub --series deaths.csv", 2)
     assert "--series" in run("score hub", 2)
 
 

@@ -52,6 +52,16 @@ def test_models_are_ranked_on_the_instances_that_they_share(rng):
     assert "picky lacks 1,000" in page
 
 
+def test_quantile_metrics_use_the_instances_where_all_have_quantiles(rng):
+    history, actual = rng.normal(size=(2, 100, 12)) * np.arange(1, 101)[:, None]
+    patchy = np.where(np.arange(100)[:, None] < 50, history, np.nan)
+    summary = summary_of(history, actual, {"a": history, "b": history}, {"a": {0.5: history}, "b": {0.5: patchy}})
+    assert_allclose(summary.metrics()["pinball"], np.abs(history - actual)[:50].mean() / 2)
+    assert_allclose(summary.metrics()["mae"], np.abs(history - actual).mean())
+    assert summary.difference("a", "b", "pinball")[0] == 0
+    assert "missing of b for 50 instances" in summary.notes()[0]
+
+
 def test_a_few_nearly_flat_windows_explode_no_ratio(rng):
     history, actual, noise = rng.normal(size=(3, 20_000, 24))
     plain = summary_of(history, actual, noise)

@@ -8,7 +8,7 @@ from typing import Any
 from cohercast._checks import one_of, real_number
 from cohercast._tables import Table, cell
 from cohercast.evaluation.checks import LOSS_OF, Checks, row
-from cohercast.evaluation.metrics import METRICS
+from cohercast.evaluation.metrics import METRICS, of_quantiles
 from cohercast.evaluation.quantities import key
 from cohercast.evaluation.runs import Runs
 from cohercast.evaluation.summary import Summary
@@ -95,7 +95,7 @@ def compare(
     summaries = [*(before if isinstance(before, Iterable) else [before]), after]
     if len(summaries) < 2 or not all(isinstance(summary, Summary) for summary in summaries):
         raise TypeError("before must be a Summary or several, and after a Summary; Summary.load reads a saved one")
-    runs = Runs([summary.sums for summary in summaries], LOSS_OF[one_of("metric", metric, METRICS)][0] == "pinball")
+    runs = Runs([summary.sums for summary in summaries], of_quantiles(one_of("metric", metric, METRICS)))
     first, models = runs.all[0], _models_to_judge(runs, metric)
     rows, notes = [], []
     if not runs.scale_free:

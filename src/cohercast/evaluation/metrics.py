@@ -24,6 +24,10 @@ class QuantileLosses(NamedTuple):
         return {"pinball": self.pinball[0], **self.others}
 
 
+def of_quantiles(metric: str) -> bool:
+    return metric.partition("_")[0] in METRICS[len(POINT_METRICS) :]
+
+
 def point_metrics(errors: Errors, model: int) -> dict[str, Floats]:
     """A ratio is NaN where its scale is 0 or unknown."""
     mse, mae = errors.squared[model, 0], errors.absolute[model, 0]

@@ -137,7 +137,7 @@ def leaderboard(
 
 
 def _errors(sums: Sums, models: Sequence[str], column: str, stratum: int | None = None) -> Floats:
-    means, rows = sums.means, sums.shared(sums.means)
+    means, rows = sums.means, sums.shared(sums.means, column)
     if stratum is not None:
         rows &= means.keys[STRATUM] == stratum
         rows &= means.count("scored", rows) >= _FEWEST_INSTANCES
@@ -148,10 +148,10 @@ def _errors(sums: Sums, models: Sequence[str], column: str, stratum: int | None 
 
 def _gaps(tasks: Mapping[str, Sums], models: Sequence[str], errors: Floats, metric: str) -> Iterator[str]:
     for (task, sums), own in zip(tasks.items(), errors, strict=True):
-        scored = sums.means.count("scored")
+        scored, shared = sums.means.count("scored"), sums.shared(sums.means, metric)
         if np.isnan(own).any():
             yield f"{task} is left out: it has no {metric} of {', '.join(np.array(models)[np.isnan(own)])}."
-        elif (used := sums.means.count(key(sums.models.index(models[0]), metric), sums.shared(sums.means))) < scored:
+        elif (used := sums.means.count(key(sums.models.index(models[0]), metric), shared)) < scored:
             yield f"{task} is ranked on {used:,} of its {scored:,} instances; the others lack some model's {metric}."
 
 

@@ -15,7 +15,7 @@ from cohercast._files import replacing
 from cohercast._tables import Table, cell
 from cohercast.evaluation import blocks, result_json, tables
 from cohercast.evaluation.instances import Instances, OwnDifficulty, measure
-from cohercast.evaluation.metrics import shared_levels
+from cohercast.evaluation.metrics import of_quantiles, shared_levels
 from cohercast.evaluation.quantities import key
 from cohercast.evaluation.strata import OWN, REFERENCE, SCP, edges_of, stratum_names
 from cohercast.evaluation.sums import Sums, require_same, summed
@@ -227,7 +227,9 @@ class Summary:
         counted = "mse" if score == "nmse" else score
         rows = means.pair(key(a, counted))[1] == means.pair(key(b, counted))[1]
         # Equal counts may be of different instances, unless they are all of them.
-        rows &= self.sums.shared(means) | (means.pair(key(a, "mse"))[1] == means.pair("scored")[1])
+        rows &= self.sums.complete(means, score) | (
+            means.pair(key(a, "pinball" if of_quantiles(score) else "mse"))[1] == means.pair("scored")[1]
+        )
         if stratum is not None:
             rows &= means.keys[STRATUM] == whole_number("stratum", stratum, 0, self.settings["strata"] - 1)
         return tables.interval(self.sums, rows, _level(level), key(a, score), key(b, score))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from cohercast._checks import Floats, Integers
 from cohercast.evaluation import quantities, strata
 from cohercast.evaluation.instances import Instances
+from cohercast.evaluation.metrics import of_quantiles
 from cohercast.evaluation.quantities import LOSSES, Columns, key, keyed
 from cohercast.evaluation.tally import PRESENT, Tally, combined
 from cohercast.predictability.bands import Bands
@@ -75,11 +76,18 @@ class Sums:
         windows, remarks = max(self.windows, other.windows), tuple(dict.fromkeys(self.remarks + other.remarks))
         return Sums(settings, self.models, windows, means, losses, totals, series, sample, names, remarks)
 
-    def shared(self, tally: Tally) -> NDArray[np.bool_]:
-        """The rows whose instances every model forecast; all rows, if there are no such."""
-        active = sum(self.means.count(key(i, "mse")) > 0 for i in range(len(self.models)))
-        rows: NDArray[np.bool_] = tally.keys[PRESENT] == active
+    def shared(self, tally: Tally, metric: str = "mse") -> NDArray[np.bool_]:
+        """The rows whose instances every model has this metric for; all rows, if there are no such."""
+        rows = self.complete(tally, metric)
         return rows if rows.any() else ~rows
+
+    def complete(self, tally: Tally, metric: str = "mse") -> NDArray[np.bool_]:
+        """The same, or none. A model that never has point forecasts, or never quantiles, is not waited for."""
+        with_quantiles, with_points = np.divmod(tally.keys[PRESENT], len(self.models) + 1)
+        points, quantiles = (
+            sum(self.means.count(key(i, name)) > 0 for i in range(len(self.models))) for name in ("mse", "pinball")
+        )
+        return np.asarray((with_points == points) & ((with_quantiles == quantiles) | (not of_quantiles(metric))))
 
     def overlap(self, tally: Tally) -> float:
         """The number of stretches over which windows share data."""
@@ -148,6 +156,7 @@ def summed(
 
     none = np.zeros(len(windows), np.intp)
     present = sum((~np.isnan(values) for values in mse), none)
+    present += (len(mse) + 1) * sum((~np.isnan(own.pinball[0]) for own in instances.quantiles.values()), none)
     by_scp = strata.stratum_of(scores.scp, scp_edges(settings), strata.SCP)
     variance = scores.variance if errors is None else errors.variance
     sampled = _lots(windows, series), times, series, scores.scp, scores.mse_bound, variance, difficulty

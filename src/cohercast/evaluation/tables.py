@@ -12,7 +12,7 @@ from cohercast.evaluation import noise, strata
 from cohercast.evaluation.metrics import METRICS
 from cohercast.evaluation.quantities import ALSO_BY_SCP, OVERALL, key, log_ratio
 from cohercast.evaluation.sums import SAMPLED, Sums, scp_edges
-from cohercast.evaluation.tally import ALL, PRESENT, SERIES, STRATUM, Rows, Tally
+from cohercast.evaluation.tally import ALL, SERIES, STRATUM, Rows, Tally
 from cohercast.predictability.results import ratio
 
 LEVEL = "level"  # the row beside the bands: the error in the future's mean
@@ -69,7 +69,7 @@ def metric_names(sums: Sums) -> list[str]:
 def metrics(sums: Sums) -> Table:
     shared, names, rows = sums.shared(sums.means), metric_names(sums), []
     for i, model in enumerate(sums.models):
-        values = {name: mean(sums.means, i, name, shared) for name in names}
+        values = {name: mean(sums.means, i, name, sums.shared(sums.means, name)) for name in names}
         gaps = {"instances": sums.means.count(key(i, "mse"), shared), "missing": _missing(sums, i)}
         rows.append({"model": model, **values, **gaps})
     return Table.from_rows(rows)
@@ -172,13 +172,20 @@ def notes(sums: Sums) -> Iterator[str]:
             "future, and as many of history, without gaps."
         )
     if gaps := [f"{model} lacks {n:,}" for i, model in enumerate(sums.models) if (n := _missing(sums, i))]:
-        apart = not (means.keys[PRESENT] == sum(_missing(sums, i) < scored for i in range(len(sums.models)))).any()
+        apart = not sums.complete(means).any()
         basis = "The models share none, so each is judged on its own" if apart else f"Tables use the {shared:,} shared"
         yield f"Of {_instances(scored)}, {', '.join(gaps)}. {basis}."
     for metric, cause in (("mase", "a flat or missing history"), ("wape", "only zeros to forecast")):
         held = (i for i in range(len(sums.models)) if key(i, metric) in means.columns)
         if lost := max((means.count(key(i, "mae")) - means.count(key(i, metric)) for i in held), default=0):
             yield f"{metric.upper()} leaves out {_instances(lost)} with {cause}."
+    bare = {model: means.count(key(i, "mse")) - means.count(key(i, "pinball")) for i, model in enumerate(sums.models)}
+    if gaps := [
+        f"{m} for {_instances(n)}"
+        for i, (m, n) in enumerate(bare.items())
+        if n > 0 and key(i, "pinball") in means.columns
+    ]:
+        yield f"Quantiles are missing of {', '.join(gaps)}. Their metrics use the instances that the models share."
     if levels := sums.settings["quantiles"]:
         yield f"Quantiles are scored at the levels that the models share: {', '.join(f'{q:g}' for q in levels)}."
 

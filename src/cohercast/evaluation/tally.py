@@ -11,7 +11,7 @@ from cohercast._checks import Floats, Integers
 from cohercast._kernels import tally
 from cohercast.predictability.results import ratio
 
-STRETCH, SERIES, STRATUM, PRESENT = range(4)  # the keys of a row; the last is how many models have forecasts there
+STRETCH, SERIES, STRATUM, PRESENT = range(4)  # the keys of a row; the last counts the models with forecasts there
 _FEWEST_STRETCHES = 32  # that are kept apart, however many series there are
 
 Pair: TypeAlias = tuple[Floats, Floats]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from cohercast._checks import Floats, one_of
 from cohercast.evaluation.metrics import METRICS, point_metrics, quantile_losses
@@ -59,8 +60,7 @@ def evaluate(
         needs = "train" if absent[0] in _SCALED else "columns of intervals, such as model-lo-80 and model-hi-80"
         raise ValueError(f"{absent[0]} needs {needs}")
 
-    missing = np.isnan(values["mse"])
-    shared = ~missing[~missing.all(axis=1)].any(axis=0)
+    missing, shared = np.isnan(values["mse"]), _shared(values["mse"])
     if (gaps := (missing & ~missing.all(axis=0)).sum(axis=1)).any():
         lacking = ", ".join(
             f"{model} lacks {count:,}" for model, count in zip(windows.forecasts, gaps, strict=True) if count
@@ -72,7 +72,8 @@ def evaluate(
         "overall": True
     }
     rows = [(name, metric) for name in levels for names in held.values() for metric in names]
-    means = np.array([_mean(values[metric][:, shared & levels[name]]) for name, metric in rows])
+    used = {metric: shared & _shared(own) for metric, own in values.items()}
+    means = np.array([_mean(values[metric][:, used[metric] & levels[name]]) for name, metric in rows])
     table = dict(zip(("level", "metric"), map(list, zip(*rows, strict=True)), strict=True))
     return given.alike(pa.table(table | dict(zip(windows.forecasts, means.T, strict=True))))
 
@@ -94,6 +95,12 @@ def _per_instance(windows: Windows, scaled: bool) -> dict[str, Floats]:
                         values[name] = np.full((len(forecasts), len(windows)), np.nan)
                     values[name][i, at] = column
     return values
+
+
+def _shared(values: Floats) -> NDArray[np.bool_]:
+    """The instances that have a value of every model that has any."""
+    missing = np.isnan(values)
+    return np.asarray(~missing[~missing.all(axis=1)].any(axis=0))
 
 
 def _mean(values: Floats) -> Floats:

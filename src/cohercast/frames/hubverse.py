@@ -11,26 +11,28 @@ import pyarrow.compute as pc
 
 from cohercast.evaluation.tally import numbered
 from cohercast.frames import scored
-from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, require_one_kind
+from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, require_one_kind, shorten
 
+MARK, _LEVEL, _VALUE, _TASK, _DUE = "output_type", "output_type_id", "value", "target", "target_end_date"
+TEXTS = (_LEVEL, "model_id")
 # The hubs' names for the columns, the likeliest first. A round's date is read as the cutoff, and then corrected.
 _FORECAST_NAMES = {
     ID: ("location",),
-    TIME: ("target_end_date", "target_date"),
+    _DUE: (_DUE, "target_date"),  # not read as times, since targets such as a season's peak leave it empty
     CUTOFF: ("reference_date", "origin_date", "forecast_date"),
 }
-_TRUTH_NAMES = {ID: ("location",), TIME: ("target_end_date", "date"), TARGET: ("observation", "oracle_value", "value")}
-MARK, _LEVEL, _VALUE, _TASK = "output_type", "output_type_id", "value", "target"
-TEXTS = (_LEVEL, "model_id")
+_TRUTH_NAMES = {ID: ("location",), TIME: (_DUE, "date"), TARGET: ("observation", "oracle_value", "value")}
 
 
 def aliases(header: list[str]) -> dict[str, str]:
-    """From the columns of a hub's forecasts or target data to those of a long frame."""
-    if "location" not in header or ID in header:
+    """From the columns of a hub's forecasts or target data, in any letter case, to those of a long frame."""
+    spelled = {re.sub(r"\W+", "_", column.casefold()): column for column in header}
+    if "location" not in spelled or ID in header:
         return {}
-    known = _FORECAST_NAMES if MARK in header and _VALUE in header else _TRUTH_NAMES
-    found = {name: next((c for c in choices if c in header), None) for name, choices in known.items()}
-    return {column: name for name, column in found.items() if column and name not in header}
+    own = {name: (name,) for name in (MARK, _VALUE, _TASK, *TEXTS)}
+    known = own | (_FORECAST_NAMES if MARK in spelled and _VALUE in spelled else _TRUTH_NAMES)
+    found = {name: next((c for c in choices if c in spelled), None) for name, choices in known.items()}
+    return {spelled[column]: name for name, column in found.items() if column and name not in header}
 
 
 def files_in(path: Path) -> list[Path]:
@@ -45,45 +47,53 @@ def tasks(files: Mapping[Path, Frame], truth: Frame) -> Iterator[tuple[str, Fram
     rows = pa.concat_tables(parts, promote_options="permissive")
     source = str(next(iter(files))) + f" and {len(files) - 1:,} more" * (len(files) > 1)
     if not len(rows):
-        raise ValueError(f"{source} has no row whose {MARK} is 'quantile'")
-    others = sum(len(frame.table) for frame in files.values()) - len(rows)
-    for target in rows[_TASK].unique().to_pylist():
+        raise ValueError(f"{source} has no row with a date whose {MARK} is 'quantile'")
+    targets, left_out = Frame(rows, source).coded(_TASK).distinct.to_pylist(), []
+    if others := sum(len(frame.table) for frame in files.values()) - len(rows):
+        left_out.append(f"Rows that are no quantiles for a date are left out: {others:,}.")
+    if _TASK in truth.names:
+        observed = _text(truth, _TASK).unique().to_pylist()
+        if absent := [target for target in targets if target not in observed]:
+            left_out.append(f"{truth.source} has no outcomes of {shorten(absent)}.")
+        if not (targets := [target for target in targets if target in observed]):
+            raise ValueError(left_out[-1])
+    elif len(targets) > 1:
+        raise ValueError(f"{truth.source} needs a column {_TASK!r}, as there are forecasts of {shorten(targets)}")
+    for target in targets:
         own = Frame(rows.filter(pc.equal(rows[_TASK], target)), source)
         frame, notes = _by_model(own, known := _truth_of(truth, target))
-        yield target, frame, known, [f"{others:,} rows that are not quantiles are left out."] * (others > 0) + notes
+        yield target, frame, known, left_out + notes
+
+
+def _text(frame: Frame, name: str, default: str = "") -> Any:
+    if name not in frame.names:
+        return pa.repeat(default, len(frame.table))
+    return pc.utf8_trim_whitespace(frame.column(name).to_arrow().cast(pa.string()))
 
 
 def _quantile_rows(path: Path, frame: Frame) -> pa.Table:
-    def text(name: str, default: str) -> Any:
-        return (
-            frame.column(name).to_arrow().cast(pa.string())
-            if name in frame.names
-            else pa.repeat(default, len(frame.table))
-        )
-
-    table = {name: frame.column(name).to_arrow() for name in (TIME, CUTOFF)}
-    table |= {
-        ID: frame.column(ID).to_arrow().cast(pa.string()),
-        _VALUE: frame.numbers(_VALUE),
-        _TASK: text(_TASK, _TASK),
-    }
     # A hub names each file after its round and its model.
-    table["model"] = text(
-        "model_id", re.sub(r"^\d{4}-\d\d-\d\d-", "", path.name.removesuffix(".gz").rpartition(".")[0])
-    )
-    table[_LEVEL] = frame.column(_LEVEL).to_arrow().cast(pa.string())
-    rows = pa.table(table).filter(pc.equal(text(MARK, ""), "quantile"))
+    model = re.sub(r"^\d{4}-\d\d-\d\d-", "", path.name.removesuffix(".gz").rpartition(".")[0])
+    frame.column(_DUE)  # refuses a file without it
+    table = {CUTOFF: frame.column(CUTOFF).to_arrow()}
+    table |= {ID: _text(frame, ID), _TASK: _text(frame, _TASK, _TASK), "model": _text(frame, "model_id", model)}
+    rows = pa.table(table | {_VALUE: frame.numbers(_VALUE)})
+    due, levels = _text(frame, _DUE), pc.replace_substring(_text(frame, _LEVEL), ",", ".")
+    kept = pc.and_(pc.equal(pc.utf8_lower(_text(frame, MARK)), "quantile"), pc.not_equal(due, "NA"))
     try:
-        return rows.set_column(len(table) - 1, _LEVEL, rows[_LEVEL].cast(pa.float64()))
+        rows = rows.filter(kept).append_column(_LEVEL, pc.filter(levels, kept).cast(pa.float64()))
+        return rows.append_column(TIME, pc.filter(due, kept).cast(pa.timestamp("us")))
     except pa.ArrowInvalid as error:
-        raise ValueError(f"{path}, column {_LEVEL!r} must hold each quantile's level: {error}") from None
+        raise ValueError(
+            f"{path}: a quantile needs its level in {_LEVEL!r} and an ISO date in {_DUE!r}: {error}"
+        ) from None
 
 
 def _truth_of(truth: Frame, target: str) -> Frame:
     """The rows of this target, and of its quantiles where the file is a hub's oracle output."""
     for column, wanted in ((_TASK, target), (MARK, "quantile")):
-        if column in truth.names and wanted in (names := (coded := truth.coded(column)).distinct.to_pylist()):
-            truth = truth.subset(coded.codes == names.index(wanted))
+        rows = pc.equal(_text(truth, column), wanted).fill_null(False).to_numpy(zero_copy_only=False)
+        truth = truth.subset(rows) if rows.any() else truth
     return truth
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from cohercast._tables import Table
 from cohercast.evaluation import tables
+from cohercast.evaluation.metrics import of_quantiles
 from cohercast.evaluation.ranking import Leaderboard
 from cohercast.evaluation.strata import OWN, SCP
 from cohercast.evaluation.summary import Summary
@@ -32,10 +33,10 @@ def scoring_page(summary: Summary, instances: Table | None = None) -> str:
     sections: dict[str, list[Part]] = {}
     if models:
         metrics = summary.metrics().columns
-        of_quantiles = [name for name in metrics if name.startswith(("pinball", "wis", "coverage"))]
-        sections["Models"] = [_SIGNS, Table({name: c for name, c in metrics.items() if name not in of_quantiles})]
-        if of_quantiles:
-            sections["Models"] += [_QUANTILES, Table({name: metrics[name] for name in ("model", *of_quantiles)})]
+        apart = [name for name in metrics if of_quantiles(name)]
+        sections["Models"] = [_SIGNS, Table({name: c for name, c in metrics.items() if name not in apart})]
+        if apart:
+            sections["Models"] += [_QUANTILES, Table({name: metrics[name] for name in ("model", *apart)})]
     if len(series) > len(models):
         worst = Table({name: values[:_WORST_SERIES] for name, values in series.columns.items()})
         sections["Worst series"] = ["Where a model did worst against the reference error.", worst]

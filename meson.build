@@ -22,6 +22,7 @@ add_project_arguments(
 )
 add_project_arguments(
   '-I' + numpy_include, '-I' + meson.project_source_root() / 'src/cohercast/_kernels/include',
+  '-I' + meson.project_source_root() / 'src/cohercast/_kernels/platform',
   '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION', '-fno-math-errno', '-ffp-contract=fast',
   language: 'c',
 )
@@ -35,36 +36,49 @@ if host_machine.cpu_family() == 'x86_64'
   }
 endif
 
-# Module name: [source, C flags]. One source may be built several times under different names.
+# Module: [source, C flags]. One source may be built several times under different names.
 extensions = {}
 foreach name : [
-  '_kernels/cpu', '_kernels/engine', '_kernels/fftw', '_kernels/welch', '_kernels/tally', '_kernels/threads',
-  'embed/reconciler', 'embed/scorer',
+  '_kernels/platform/cpu', '_kernels/platform/threads', '_kernels/online/engine', '_kernels/online/stage',
+  '_kernels/online/calibrators/readers',
+  '_kernels/fftw', '_kernels/welch', '_kernels/tally', 'embed/reconciler', 'embed/scorer',
 ]
-  extensions += {name: [name + '.pyx', []]}
+  extensions += {name: [name, []]}
 endforeach
+# Stages of the tick. Those of the plain recursion are also built with one member of a fleet in each lane.
+fleet_stages = ['queue', 'learners/equal_rows', 'learners/ridges', 'calibrators/plain']
+stages = fleet_stages + [
+  'learners/guard', 'learners/mint', 'learners/window', 'learners/stack', 'learners/nonnegative',
+  'calibrators/conformal', 'calibrators/correlation',
+]
 # The kernels' loops are vectorised by hand and often short: the compiler's own versions only slow them.
 by_hand = cc.get_supported_arguments(
   '-fno-tree-loop-vectorize', '-fno-tree-loop-distribute-patterns', '-fno-builtin-memcpy', '-fno-builtin-memset',
   '--param=max-completely-peeled-insns=4000',
 ) + ['-DCYTHON_INLINE=inline __attribute__((always_inline))']
 foreach isa, flags : instruction_sets
-  # Both builds of the tick must round alike, so its source says what to fuse.
+  # Both builds of a stage must round alike, so its source says what to fuse.
   tick = flags + by_hand + ['-ffp-contract=off', '-fno-tree-slp-vectorize']
-  extensions += {'_kernels/tick_' + isa: ['_kernels/tick/tick.pyx', tick]}
-  extensions += {'_kernels/fleet_' + isa: ['_kernels/tick/tick.pyx', tick + ['-DCOHERCAST_MEMBER_LANES']]}
-  extensions += {'_kernels/spectra_' + isa: ['_kernels/spectra/spectra.pyx', flags + by_hand]}
-  extensions += {'_kernels/linear_' + isa: ['_kernels/linear/linear.pyx', flags]}
+  foreach stage : stages
+    source = '_kernels/online' / stage
+    extensions += {source + '_' + isa: [source, tick]}
+    if stage in fleet_stages
+      extensions += {source + '_fleet_' + isa: [source, tick + ['-DCOHERCAST_MEMBER_LANES']]}
+    endif
+  endforeach
+  extensions += {'_kernels/spectra_' + isa: ['_kernels/spectra/spectra', flags + by_hand]}
+  extensions += {'_kernels/linear_' + isa: ['_kernels/linalg/linear', flags]}
 endforeach
-extensions += {'_kernels/spectra_single': ['_kernels/spectra/spectra.pyx', ['-DCOHERCAST_ONE_LANE']]}
+extensions += {'_kernels/spectra_single': ['_kernels/spectra/spectra', ['-DCOHERCAST_ONE_LANE']]}
 
+fs = import('fs')
 foreach name, build : extensions
   py.extension_module(
-    name.split('/')[1], 'src/cohercast' / build[0],
+    fs.name(name), 'src/cohercast' / build[0] + '.pyx',
     c_args: build[1],
     cython_args: ['--module-name', 'cohercast.' + name.replace('/', '.')],
     dependencies: libraries,
-    subdir: 'cohercast' / name.split('/')[0],
+    subdir: 'cohercast' / fs.parent(name),
     install: true,
   )
 endforeach
@@ -73,5 +87,5 @@ install_subdir(
   'src/cohercast',
   install_dir: py.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_directories: ['_kernels/linear', '_kernels/tick', '_kernels/spectra', '_kernels/include'],
+  exclude_directories: ['_kernels/linalg', '_kernels/spectra', '_kernels/include'],
 )

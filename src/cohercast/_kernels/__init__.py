@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 
-from cohercast._kernels.cpu import instruction_sets
+from cohercast._kernels.platform.cpu import instruction_sets
 
 AVAILABLE = instruction_sets()
 isa = os.environ.get("COHERCAST_ISA", "").strip().lower() or AVAILABLE[-1]

@@ -3,9 +3,9 @@
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 
-from cohercast._kernels.arena cimport Arena, allocate, take
+from cohercast._kernels.platform.arena cimport Arena, allocate, take
 from cohercast._kernels.spectra_types cimport *
-from cohercast._kernels.threads cimport share_out
+from cohercast._kernels.platform.threads cimport share_out
 
 import numpy as np
 

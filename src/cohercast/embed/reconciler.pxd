@@ -5,7 +5,7 @@ cdef struct Reconciler  # opaque
 
 cdef enum:
     OK = 0
-    BAD_VALUE = 1  # an infinite or enormous input; nothing changed
+    BAD_VALUE = 1  # an infinite or enormous input, or a probability outside (0, 1); nothing changed
     BUSY = 2  # another thread is using this reconciler; nothing changed
     ALREADY_ISSUED = 3  # issue() twice in one tick; nothing changed
     NULL_ARGUMENT = 4
@@ -20,3 +20,6 @@ cdef int step(
 cdef int observe(Reconciler* state, const double* observed) noexcept nogil
 cdef int issue(Reconciler* state, const double* base, double* mean, double* variance, double* tail) noexcept nogil
 cdef int predict(Reconciler* state, const double* base, double* mean, double* variance, double* tail) noexcept nogil
+
+# Quantile p of each of the forecasts that step, issue or predict last returned; NaN before any. `out` is like `mean`.
+cdef int quantile(Reconciler* state, double p, double* out) noexcept nogil

@@ -1,10 +1,63 @@
 """The C-level tick. reconciler.pxd is the interface."""
 
-from cohercast._kernels.engine cimport Core, Engine, is_refused, open_call, run_ticks
-from cohercast._kernels.threads cimport claim, release
-from cohercast._kernels.tick_types cimport ISSUE, OBSERVE, PREDICT, STEP, Call, Mode
+cimport cython
+from libc.string cimport memcpy
+
+from cohercast._kernels.online.engine cimport Engine
+from cohercast._kernels.online.stage cimport ISSUE, OBSERVE, PREDICT, STEP, Call, Mode
+from cohercast._kernels.platform.threads cimport claim, release
+
+import numpy as np
 
 from cohercast.reconciliation.online.reconciler import OnlineReconciler
+
+
+@cython.final
+cdef class Handle:
+    """What a Reconciler* points to: the engine, and its latest forecasts."""
+
+    cdef Engine engine
+    cdef double[::1] mean, spread
+    cdef unsigned char[::1] skipped
+    cdef Py_ssize_t rows
+
+    def __init__(self, Engine engine):
+        self.engine, self.rows = engine, engine.members * engine.horizons
+        self.mean = np.full(self.rows * engine.reader.nodes, np.nan)
+        self.spread, self.skipped = np.zeros(self.rows * engine.reader.width), np.zeros(engine.members, np.uint8)
+
+    cdef int tick(
+        self, Mode mode, const double* base, const double* observed, double* mean, double* variance, double* tail
+    ) noexcept nogil:
+        cdef Call call
+        cdef int status = OK
+        if not claim(&self.engine.busy):
+            return BUSY
+        self.engine.open_call(&call, mode, base, observed, &self.mean[0], &self.spread[0])
+        call.skipped = &self.skipped[0] if self.engine.fleet else NULL
+        if mode == ISSUE and self.engine.issued:
+            status = ALREADY_ISSUED
+        elif not self.engine.fleet and self.engine.source.refuses(&call, 1):
+            status = BAD_VALUE
+        else:
+            self.engine.run_ticks(&call, 0, 1)
+            if mean != NULL:
+                memcpy(mean, call.mean.data, self.mean.shape[0] * sizeof(double))
+            if variance != NULL:
+                self.engine.reader.variances(call.spread.data, variance, self.rows)
+            if tail != NULL:
+                self.engine.reader.tails(call.spread.data, tail, self.rows)
+        release(&self.engine.busy)
+        return status
+
+    cdef int quantile(self, double p, double* out) noexcept nogil:
+        if not 0 < p < 1:
+            return BAD_VALUE
+        if not claim(&self.engine.busy):
+            return BUSY
+        self.engine.reader.quantiles(p, &self.mean[0], &self.spread[0], out, self.rows)
+        release(&self.engine.busy)
+        return OK
 
 
 def address(reconciler):
@@ -16,45 +69,39 @@ cdef Reconciler* attach(object reconciler) except NULL:
     if not isinstance(reconciler, OnlineReconciler):
         raise TypeError(f"expected an OnlineReconciler, not {type(reconciler).__name__}")
     cdef Engine engine = reconciler._engine
-    if engine.core.regressors or engine.core.plans[0].option.windowed:
-        raise ValueError("the C-level tick takes neither regressors nor a window")
-    engine.core.started = True  # or a later call with regressors would replace this engine
-    return <Reconciler*>&engine.core
+    if engine.shape.p > engine.shape.k or engine.calls_python or reconciler.settings.fixed:
+        raise ValueError("the C-level tick takes neither regressors, a window nor fixed nodes")
+    if engine.handle is None:
+        engine.handle = Handle(engine)
+    return <Reconciler*><void*>engine.handle
 
 
 cdef int tick(
-    Core* core, Mode mode, const double* base, const double* observed, double* mean, double* variance, double* tail
+    Reconciler* state, Mode mode, const double* base, const double* observed,
+    double* mean, double* variance, double* tail,
 ) noexcept nogil:
-    cdef Call call
-    cdef int status = OK
-    if core == NULL or (mode != OBSERVE and (base == NULL or mean == NULL)):
+    if state == NULL or (mode != OBSERVE and (base == NULL or mean == NULL)):
         return NULL_ARGUMENT
-    if not claim(&core.busy):
-        return BUSY
-    open_call(core, &call, mode, base, observed, mean, variance, tail)
-    if mode == ISSUE and core.issued:
-        status = ALREADY_ISSUED
-    elif is_refused(core, &call, 1):
-        status = BAD_VALUE
-    else:
-        run_ticks(core, &call, 0, 1)
-    release(&core.busy)
-    return status
+    return (<Handle><void*>state).tick(mode, base, observed, mean, variance, tail)
 
 
 cdef int step(
     Reconciler* state, const double* base, const double* observed, double* mean, double* variance, double* tail
 ) noexcept nogil:
-    return tick(<Core*>state, STEP, base, observed, mean, variance, tail)
+    return tick(state, STEP, base, observed, mean, variance, tail)
 
 
 cdef int observe(Reconciler* state, const double* observed) noexcept nogil:
-    return tick(<Core*>state, OBSERVE, NULL, observed, NULL, NULL, NULL)
+    return tick(state, OBSERVE, NULL, observed, NULL, NULL, NULL)
 
 
 cdef int issue(Reconciler* state, const double* base, double* mean, double* variance, double* tail) noexcept nogil:
-    return tick(<Core*>state, ISSUE, base, NULL, mean, variance, tail)
+    return tick(state, ISSUE, base, NULL, mean, variance, tail)
 
 
 cdef int predict(Reconciler* state, const double* base, double* mean, double* variance, double* tail) noexcept nogil:
-    return tick(<Core*>state, PREDICT, base, NULL, mean, variance, tail)
+    return tick(state, PREDICT, base, NULL, mean, variance, tail)
+
+
+cdef int quantile(Reconciler* state, double p, double* out) noexcept nogil:
+    return NULL_ARGUMENT if state == NULL or out == NULL else (<Handle><void*>state).quantile(p, out)

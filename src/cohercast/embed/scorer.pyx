@@ -1,7 +1,7 @@
 """C-level scoring. scorer.pxd is the interface."""
 
 from cohercast._kernels.spectra_types cimport Job, Scratch, Source, SpectraKernel
-from cohercast._kernels.threads cimport claim, release
+from cohercast._kernels.platform.threads cimport claim, release
 from cohercast._kernels.welch cimport Driver
 
 import numpy as np

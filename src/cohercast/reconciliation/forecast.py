@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cohercast import _kernels
 from cohercast._checks import Floats, as_floats, real_number, refuse_dense, whole_number
+from cohercast._kernels.online.calibrators.readers import Reader
 from cohercast._tables import frame_of
-from cohercast.hierarchy import Hierarchy
+from cohercast.hierarchy.core import Hierarchy, by_label
+from cohercast.reconciliation import overrides, sampling
+from cohercast.reconciliation.residuals import refuse_values
 
-HEAVIEST_TAIL = 0.4  # 1 / degrees of freedom, as the tick kernel bounds it
 _SAMPLE_LIMIT = 2**33  # bytes
 
 Seed = int | np.random.Generator | None
@@ -28,7 +28,7 @@ class Forecast(ABC):
     variance : ndarray of shape (..., nodes)
         NaN where no residual exists to estimate it from.
     degrees_of_freedom : ndarray of shape (..., nodes)
-        Of each node's Student-t; infinite for a Gaussian.
+        Of the Student-t whose tails are as heavy as each node's; infinite for a Gaussian.
     skipped : ndarray of bool, or None
         In a fleet, which members skipped the tick because of a bad value.
     hierarchy : Hierarchy
@@ -70,7 +70,20 @@ class Forecast(ABC):
         if levels.ndim:
             return np.array([self.quantile(level) for level in levels])
         values = self._quantile(float(levels))
-        return np.maximum(values, 0, out=values, where=self._nonnegative)
+        return values if self._nonnegative is False else np.maximum(values, 0, out=values, where=self._nonnegative)
+
+    def overridden(self, values: ArrayLike) -> "Forecast":
+        """These forecasts with some nodes set by hand. The leaves under those move to suit, and intervals move along.
+
+        `values` is shaped like `mean`, with NaN for what is left alone. Uncertain leaves take more of a change.
+        """
+        wanted = by_label("values", values, self.hierarchy.nodes)
+        if wanted.shape != self.mean.shape:
+            raise ValueError(f"values has shape {wanted.shape}, but must be like the mean, {self.mean.shape}")
+        refuse_values("values", wanted, self.hierarchy, allow_gaps=True)
+        result = self[...]
+        result.mean = overrides.held(self.hierarchy, self.mean, self.variance, wanted, bool(np.all(self._nonnegative)))
+        return result
 
     def interval(self, level: float = 0.9) -> tuple[Floats, Floats]:
         """The central interval (lower, upper) that should hold this share of outcomes."""
@@ -119,86 +132,82 @@ def gaussian(
     hierarchy: Hierarchy, mean: Floats, variance: Floats, nonnegative: bool | NDArray[np.bool_] = False
 ) -> Forecast:
     """Forecasts with these means and variances, each (..., nodes). `nonnegative` may be one flag a node."""
-    return StudentForecast((mean, variance, np.zeros(mean.shape), None), (hierarchy, nonnegative, ()))
+    forecast = SpreadForecast((mean, variance, None), (hierarchy, Reader(mean.shape[-1], False), ()))
+    forecast._nonnegative = nonnegative
+    return forecast
 
 
 def concatenate(parts: Sequence[Forecast]) -> Forecast:
     """One reconciler's results of `run`, end to end."""
     first: Any = parts[0]
-    arrays = [np.concatenate([getattr(part, name) for part in parts]) for name in ("mean", "_variance", "_tail")]
-    return StudentForecast((*arrays, None), (first.hierarchy, first._nonnegative, first._lead_axes))
+    mean, spread = (np.concatenate([getattr(part, name) for part in parts]) for name in ("mean", "_spread"))
+    return first._with(mean, spread)  # type: ignore[no-any-return]
 
 
-class StudentForecast(Forecast):
-    """Forecasts with a Student-t of their own for each row and node, as an `OnlineReconciler` issues them."""
+class SpreadForecast(Forecast):
+    """Forecasts with a row of numbers for each row of means, which a `Reader` turns into a distribution."""
 
-    __slots__ = ("_lead_axes", "_products", "_tail", "_variance")
+    __slots__ = ("_lead_axes", "_products", "_reader", "_spread", "_variance")
 
-    def __init__(self, arrays: Any, context: tuple[Hierarchy, bool | NDArray[np.bool_], tuple[str, ...]]) -> None:
-        self.mean, self._variance, self._tail, self.skipped = arrays
-        self.hierarchy, self._nonnegative, self._lead_axes = context
+    def __init__(self, arrays: Any, context: tuple[Hierarchy, Any, tuple[str, ...]]) -> None:
+        self.mean, self._spread, self.skipped = arrays
+        self.hierarchy, self._reader, self._lead_axes = context
+        self._nonnegative = self._reader.nonnegative
+        self._variance: Floats | None = None
         self._products: Floats | None = None  # of the leaves' standardised residuals
 
     def __getitem__(self, rows: Any) -> Forecast:
-        arrays = (self.mean[rows], self._variance[rows], self._tail[rows], None)
-        return StudentForecast(arrays, (self.hierarchy, self._nonnegative, self._lead_axes))
+        lead = np.arange(self.mean[..., 0].size).reshape(self.mean.shape[:-1])[rows]
+        mean, spread = (values.reshape(-1, values.shape[-1])[lead] for values in (self.mean, self._spread))
+        result = self._with(mean, spread)
+        if self._products is not None:
+            result._products = self._products.reshape(-1, *self._products.shape[-2:])[lead]
+        return result
 
     @property
     def variance(self) -> Floats:
-        return self._variance  # type: ignore[no-any-return]
+        if self._variance is None:
+            self._variance = self._reader.variance(self._spread)
+        return self._variance
 
     @property
     def degrees_of_freedom(self) -> Floats:
-        return np.asarray(np.divide(1, self._tail, out=np.full(self._tail.shape, np.inf), where=self._tail != 0))
+        tail = self._reader.tail(self._spread)
+        return np.asarray(np.divide(1, tail, out=np.full(tail.shape, np.inf), where=tail != 0))
 
     def covariance(self) -> Floats:
         nodes = self.mean.shape[-1]
         refuse_dense(f"the covariance of {nodes:,} nodes", self.mean.size * nodes, "use variance or sample")
-        return self._node_covariance(self._leaf_covariance())
+        root = self._leaf_root()
+        return self._node_covariance(root @ root.swapaxes(-1, -2))
+
+    def _with(self, mean: Floats, spread: Floats) -> "SpreadForecast":
+        result = SpreadForecast((mean, spread, None), (self.hierarchy, self._reader, self._lead_axes))
+        result._nonnegative = self._nonnegative
+        return result
 
     def _quantile(self, q: float) -> Floats:
-        out = np.empty(self.mean.shape)
-        arrays = (np.ravel(array) for array in (self.mean, self._variance, self._tail))
-        _kernels.variant("linear").student_quantiles(*arrays, _quantile_series(q), HEAVIEST_TAIL, out.reshape(-1))
-        return out
+        return self._reader.quantile(q, self.mean, self._spread)  # type: ignore[no-any-return]
 
     def _sample_leaves(self, count: int, rng: np.random.Generator) -> Floats:
         """A multivariate t with the nodes' mean tail weight, so that samples have `covariance()`."""
-        covariance = self._leaf_covariance()
-        deviation = np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1))
-        unit = np.where(deviation > 0, deviation, np.inf)
-        values, vectors = np.linalg.eigh(np.nan_to_num(covariance / unit[..., None] / unit[..., None, :]))
-        root = deviation[..., None] * vectors * np.sqrt(np.maximum(values, 0))[..., None, :]
-        normal = np.moveaxis(root @ rng.standard_normal((*deviation.shape, count)), -1, 0)
-        freedom = 1 / np.nan_to_num(self._tail, nan=HEAVIEST_TAIL).mean(axis=-1, keepdims=True)
-        mixing = np.sqrt((freedom - 2) / rng.chisquare(freedom, (count, *freedom.shape)))
-        return np.asarray(self._leaves_of(self.mean) + mixing * normal)
+        root, tail = self._leaf_root(), self._reader.tail(self._spread).mean(axis=-1, keepdims=True)
+        draws = np.moveaxis(root @ rng.standard_normal((*root.shape[:-1], count)), -1, 0)
+        if tail.all():
+            draws *= np.sqrt((1 / tail - 2) / rng.chisquare(1 / tail, (count, *tail.shape)))
+        return np.asarray(self._leaves_of(self.mean) + draws)
 
-    def _leaf_covariance(self) -> Floats:
+    def _leaf_root(self) -> Floats:
         if self._products is None:
             raise ValueError(
                 "covariances and samples need OnlineReconciler(..., full_covariance=True), and belong to the result "
                 "for one tick, not of run"
             )
-        return covariance_from(self._products, self._leaves_of(self._variance))
+        root = np.empty(self._products.shape)
+        for row in np.ndindex(root.shape[:-2]):
+            root[row] = sampling.leaf_root(self.hierarchy, self._products[row], self.variance[row])
+        return root
 
     def _axes(self) -> list[str]:
-        return ["tick", *self._lead_axes][-self.mean.ndim + 1 :] if self.mean.ndim > 1 else []
-
-
-def covariance_from(products: Floats, variances: Floats) -> Floats:
-    """The covariance with these variances, and the correlations of a matrix of summed products."""
-    power = np.diagonal(products, axis1=-2, axis2=-1)
-    scale = np.sqrt(variances / np.where(power > 0, power, np.inf))
-    covariance: Floats = products * scale[..., None] * scale[..., None, :]
-    np.einsum("...ii->...i", covariance)[...] = variances
-    return covariance
-
-
-@lru_cache(maxsize=256)
-def _quantile_series(q: float) -> Floats:
-    """Student's quantile as a Chebyshev series in 1 / degrees of freedom: a hundred times cheaper to evaluate."""
-    from scipy.special import stdtrit
-
-    series: Floats = np.polynomial.chebyshev.chebinterpolate(lambda x: stdtrit(2 / (HEAVIEST_TAIL * (x + 1)), q), 20)
-    return series
+        named = ["tick", *self._lead_axes]
+        return named[len(named) - self.mean.ndim + 1 :] if self.mean.ndim - 1 <= len(named) else super()._axes()

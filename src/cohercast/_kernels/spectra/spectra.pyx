@@ -8,7 +8,7 @@ from libc.float cimport DBL_EPSILON
 from libc.math cimport INFINITY, NAN, ldexp
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
-from cohercast._kernels.lanes cimport *
+from cohercast._kernels.platform.lanes cimport *
 from cohercast._kernels.spectra_types cimport *
 
 include "tiles.pxi"

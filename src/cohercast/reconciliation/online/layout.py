@@ -1,6 +1,7 @@
-"""Where each part of a model's state lies in the kernel's memory. _kernels/tick_types.pxd explains the terms."""
+"""Where named arrays lie in the kernel's memory. _kernels/online/stage.pxd explains the padding."""
 
-from collections.abc import Callable
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -8,80 +9,90 @@ import numpy as np
 
 from cohercast._checks import Floats, Integers
 
-COUNTERS = 14
-MINT_DATA_WEIGHT = 0  # among the counters
-SLOT_SCALARS = 4
+
+class Axis(NamedTuple):
+    """`labels` stand at the first places of `width`, except that those from `split` on begin at `second`."""
+
+    labels: Sequence[Hashable]
+    width: int
+    split: int = 0
+    second: int = 0
+
+    @property
+    def places(self) -> Integers:
+        return np.r_[: self.split, self.second : self.second + len(self.labels) - self.split]
+
+    @property
+    def unpadded(self) -> "Axis":
+        return Axis(self.labels, len(self.labels))
+
+
+def numbered(count: int) -> Axis:
+    return Axis(range(count), count)
 
 
 class Field(NamedTuple):
-    """Rows of `width` doubles, of which `used` are not padding."""
+    """An array of the state; with no axes, a scalar."""
 
-    rows: tuple[int, ...]
-    width: int
-    used: int
-    columns: Callable[[], Integers]  # the positions of those, formed only when needed
+    axes: tuple[Axis, ...] = ()
+    initial: float | Floats = 0.0
+    warm: int | None = None  # a warm start keeps it, times its discount to this power; None starts it afresh
+    symmetric: bool = False  # in its last two axes, of which only the lower triangle is stored
 
-
-def square_of(nodes: Field) -> Field:
-    return Field(
-        (), nodes.width**2, nodes.used**2, lambda: np.add.outer(nodes.columns() * nodes.width, nodes.columns()).ravel()
-    )
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.labels) for axis in self.axes)
 
 
-class Padding(NamedTuple):
-    """Shapes whose rows are padded to a multiple of `unit`."""
+def padded(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
-    unit: int
 
-    def padded(self, count: int) -> int:
-        return -(-count // self.unit) * self.unit
+def packed_start(row: "int | Integers", unit: int) -> "int | Integers":
+    """Where a row of a lower triangle starts, each row being padded."""
+    blocks, rest = divmod(row, unit)
+    return unit * (blocks + 1) * (unit * blocks + 2 * rest) // 2
 
-    def packed_start(self, row: int) -> int:
-        """Where a row of a packed lower triangle starts."""
-        blocks, rest = divmod(row, self.unit)
-        return self.unit * (blocks + 1) * (self.unit * blocks + 2 * rest) // 2
 
-    def columns(self, matrix: Floats) -> Floats:
-        result = np.zeros((len(matrix), self.padded(matrix.shape[1])))
-        result[:, : matrix.shape[1]] = matrix
-        return result
-
-    def plain(self, count: int, *rows: int) -> Field:
-        return Field(rows, self.padded(count), count, lambda: np.arange(count))
-
-    def two_parts(self, first: int, second: int, *rows: int) -> Field:
-        start = self.padded(first)
-        return Field(rows, start + self.padded(second), first + second, lambda: np.r_[:first, start : start + second])
-
-    def triangle(self, size: int, *rows: int) -> Field:
-        def columns() -> Integers:
-            return np.concatenate([self.packed_start(i) + np.arange(i + 1) for i in range(size)])
-
-        return Field(rows, self.packed_start(size), size * (size + 1) // 2, columns)
+@lru_cache(maxsize=1)
+def _triangle_places(size: int, unit: int) -> Integers:
+    row, column = np.ogrid[:size, :size]
+    return np.asarray(packed_start(np.maximum(row, column), unit) + np.minimum(row, column))
 
 
 class Record:
-    """Fields laid end to end. A field given as None takes no room."""
+    """Fields laid end to end, those that fill whole vectors first."""
 
-    def __init__(self, **fields: Field | None) -> None:
-        self.fields = {name: field for name, field in fields.items() if field is not None}
-        self.offsets: dict[str, int] = {}
-        self.size = 0
-        for name, field in fields.items():
-            self.offsets[name] = self.size
-            self.size += 0 if field is None else prod(field.rows) * field.width
+    def __init__(self, fields: Mapping[str, Field], unit: int) -> None:
+        self.fields, self._unit, self.offsets, end = fields, unit, {}, 0
+        for name in sorted(fields, key=lambda name: prod(self._widths(name)) % unit > 0):
+            self.offsets[name], end = end, end + prod(self._widths(name))
+        self.size = padded(end, unit)
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return (*self.fields[name].rows, self.fields[name].used)
+    def view(self, memory: Floats, name: str) -> Floats:
+        """One field with its padding, from records along the last axis."""
+        start, widths = self.offsets[name], self._widths(name)
+        return memory[..., start : start + prod(widths)].reshape((*memory.shape[:-1], *widths))
 
     def read(self, memory: Floats, name: str) -> Floats:
-        """A copy of one field without its padding, from records along the last axis."""
-        return self._view(memory, name).take(self.fields[name].columns(), axis=-1)
+        """A copy of one field, without padding."""
+        field, values = self.fields[name], self.view(memory, name)
+        if field.symmetric:
+            return values.take(_triangle_places(field.shape[-1], self._unit), axis=-1)
+        return np.array(values[self._index(field)])
 
-    def write(self, memory: Floats, name: str, values: Floats) -> None:
-        self._view(memory, name)[..., self.fields[name].columns()] = values
+    def write(self, memory: Floats, name: str, values: Floats | float) -> None:
+        field = self.fields[name]
+        index = (..., _triangle_places(field.shape[-1], self._unit)) if field.symmetric else self._index(field)
+        self.view(memory, name)[index] = values
 
-    def _view(self, memory: Floats, name: str) -> Floats:
-        field, start = self.fields[name], self.offsets[name]
-        block = memory[..., start : start + prod(field.rows) * field.width]
-        return block.reshape(*memory.shape[:-1], *field.rows, field.width)
+    @staticmethod
+    def _index(field: Field) -> tuple[object, ...]:
+        split = [axis.places for axis in field.axes if axis.second != axis.split]  # they come last
+        whole = (slice(len(axis.labels)) for axis in field.axes[: len(field.axes) - len(split)])
+        return (..., *whole, *np.ix_(*split))
+
+    def _widths(self, name: str) -> tuple[int, ...]:
+        field = self.fields[name]
+        widths = tuple(axis.width for axis in field.axes)
+        return (*widths[:-2], int(packed_start(field.shape[-1], self._unit))) if field.symmetric else widths

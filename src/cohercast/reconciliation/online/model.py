@@ -1,265 +1,257 @@
-"""One horizon's constants, in the form that the tick kernel reads."""
+"""A reconciler's stages, with the sizes, offsets and matrices that they are built from."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.sparse import csr_array, tril
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
 
 from cohercast import _kernels
 from cohercast._checks import Floats, refuse_dense
-from cohercast._kernels.engine import PRIORS
+from cohercast._kernels.online.engine import scratch_offset
 from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.online import layout
-from cohercast.reconciliation.online.layout import Padding, Record
-from cohercast.reconciliation.online.settings import AUTO_FORGETTING, AUTO_STRENGTHS, Prior, Settings
+from cohercast.reconciliation.online import operators
+from cohercast.reconciliation.online.candidates import Candidates, candidate_count
+from cohercast.reconciliation.online.layout import Record, packed_start, padded
+from cohercast.reconciliation.online.operators import Operator, Positions, with_values
+from cohercast.reconciliation.online.schema import Part, Schema
+from cohercast.reconciliation.online.settings import Prior, Settings
+from cohercast.reconciliation.online.windowed import WindowSolver
 
-_AUTO_SCALE_FORGETTING = 0.998
-_AUTO_VARIANCE_FORGETTING = 0.995
+_TOTAL_LIMIT = 16 * 2**30  # bytes over all members, horizons and workers
 # From this many inputs LAPACK takes over: sooner for a lone system, which would leave lanes idle in `step`.
-_LAPACK_ALONE, _LAPACK_TOGETHER = 96, 288
-_BARRED = 1e300
+_LAPACK_ALONE, _LAPACK_TOGETHER = 96, 160
 _TICK_OVERHEAD = 50  # nanoseconds that do not depend on the model's size
 _LARGEST_IN_LANES = 1e5  # nanoseconds of arithmetic; a group of larger models outgrows the cache
+_LONE_PAD = 8  # as in members.h
+_FEW_NODES = 256  # up to which a whole block of ticks stays in the nearest cache
 
-Positions = NDArray[np.intc]
-
-
-class Operator(NamedTuple):
-    shape: tuple[int, int]
-    outputs_padded: int
-    starts: Positions
-    columns: Positions
-    values: Floats
-    dense: Floats | None  # transposed and padded
+Constants = Mapping[str, Mapping[str, Any]]
 
 
 class Model:
-    """Sizes and offsets are known at once; arrays are formed when the engine asks, after the size checks."""
+    """Sizes are known and checked at once; arrays are formed when the stages ask for them.
 
-    def __init__(self, hierarchy: Hierarchy, settings: Settings, horizon_index: int, regressors: int) -> None:
-        self.hierarchy, self.settings = hierarchy, settings
+    `constants` overrules the schema's, part by part. `takes_stated` makes room for the base model's own quantiles.
+    """
+
+    def __init__(
+        self,
+        hierarchy: Hierarchy,
+        settings: Settings,
+        regressors: int = 0,
+        takes_stated: bool = False,
+        constants: Constants | None = None,
+        delays: list[int] | None = None,
+    ) -> None:
+        self.hierarchy, self.settings, self.regressors = hierarchy, settings, regressors
+        self.takes_stated, self.members = takes_stated, settings.batch or 1
         k, m = map(int, hierarchy.aggregation_matrix.shape)
         self.k, self.m, self.p = k, m, k + regressors
-        self.delay = settings.horizons[horizon_index] * hierarchy.period
-        self.dense = settings.window is None
-        self.mint = settings.strength == "mint"
+        self.delays = delays or [ahead * hierarchy.period + settings.lead for ahead in settings.horizons]
         if isinstance(settings.prior, Prior):
             settings.prior.require_size(self.p, m)
+        self.needs_aggregate_errors = settings.tuned or settings.nonnegative or not isinstance(settings.prior, Prior)
+        dense = settings.window is None
+        self.lapack = dense and self.p >= (_LAPACK_ALONE if candidate_count(settings) <= 2 else _LAPACK_TOGETHER)
+        self.group: int = self._fleet_group() if self._suits_member_lanes() else 1
+        self.unit = _LONE_PAD if self.group == 1 else 1
+        self.packed = int(packed_start(self.p, self.unit)) if dense else 0
 
-        self.forgetting = np.array(AUTO_FORGETTING if settings.forgetting == "auto" else [settings.forgetting])
-        strengths, self._leaf_choice = self._strengths(horizon_index)
-        self.strengths = np.tile(strengths, len(self.forgetting))
-        count, factors = len(self.strengths), len(self.forgetting)
-        self.lapack = self.dense and self.p >= (_LAPACK_ALONE if count <= 2 else _LAPACK_TOGETHER)
-        self.kernel = _kernels.variant("fleet" if self._suits_member_lanes() else "tick")
-        self.padding = Padding(self.kernel.pad)
-
-        plain, two_parts = self.padding.plain, self.padding.two_parts
-        nodes = two_parts(k, m)
-        moments = layout.square_of(nodes) if self.mint and self.dense else None
-        self.state = Record(
-            counters=plain(layout.COUNTERS),
-            rows=plain(factors),
-            gram=self.padding.triangle(self.p, factors) if self.dense else None,
-            cross=two_parts(m, self.p, factors, self.p) if self.dense else None,
-            window=plain(m) if hierarchy.period > 1 else None,
-            base_mse=nodes,
-            base_mse_weight=nodes,
-            variance=nodes,
-            recent_variance=nodes,
-            deviation=nodes,
-            variance_weight=nodes,
-            correlation=plain(m, m) if settings.full_covariance else None,
-            loss=two_parts(k, m, count) if settings.tuned else None,
-            mixture=plain(m, count) if count > 1 else None,
-            shares=plain(count) if count > 1 else None,
-            moments=moments,
-            squared_moments=moments,
-            missed=plain(k),
-            gap_trackers=two_parts(k, m, 4),
+        self.schema = Schema(hierarchy, settings, regressors, takes_stated, self.unit)
+        self.parts = {
+            part.name: part._replace(constants={**part.constants, **(constants or {}).get(part.name, {})})
+            for part in self.schema.parts()
+        }
+        self.reader = self.parts["calibrator"].reader
+        self.candidates = Candidates(settings, self.parts["learner"].constants, hierarchy.period, m)
+        self.state, self.slot = (
+            Record(
+                {f"{part.name}/{name}": field for part in self.parts.values() for name, field in fields(part).items()},
+                self.unit,
+            )
+            for fields in (lambda part: part.state, lambda part: part.pending)
         )
-        self.slot = Record(
-            scalars=plain(layout.SLOT_SCALARS),
-            base=nodes,
-            inputs=plain(self.p),
-            correction=plain(m),
-            candidates=plain(m, count) if settings.tuned else None,
-        )
+        self.scratch_sizes: list[int] = []
         if settings.full_covariance:
             refuse_dense(f"the full covariance of {m:,} leaves", m * m, "leave full_covariance off")
-        remedy = "set window=, for example 365, to keep only the latest rows" if self.dense else "use fewer horizons"
+        remedy = "set window=, for example 365, to keep only the latest rows" if dense else "use a shorter window"
         refuse_dense(f"the state of {k:,} aggregates by {m:,} leaves", self.state.size, remedy)
-        self.at, self.slot_at = self.state.offsets, self.slot.offsets
+        self._refuse_total()
+
+    @property
+    def constants(self) -> Constants:
+        return {name: part.constants for name, part in self.parts.items() if part.constants}
+
+    def stages(self) -> list[Any]:
+        stages = []
+        for part in self.parts.values():
+            if part.kernel is not None:
+                module, _, name = f"online.{part.kernel}".rpartition(".")
+                stages.append(getattr(_kernels.variant(module + "_fleet" * (self.group > 1)), name)(self, part))
+                if part.name == "learner":
+                    self.learner = stages[-1]
+        self._refuse_total()
+        return stages
+
+    def offsets(self, part: Part) -> dict[str, int]:
+        """Of a part's own fields, in the state or in a slot."""
+        offsets = self.state.offsets | self.slot.offsets
+        return {name: offsets[f"{part.name}/{name}"] for name in (*part.state, *part.pending)}
+
+    def scratch(self, size: int) -> int:
+        """The offset of a new block in each thread's scratch, which all horizons and members share."""
+        offset: int = scratch_offset(self.scratch_sizes, self.group)
+        self.scratch_sizes.append(size)
+        return offset
+
+    def _refuse_total(self) -> None:
+        each = sum(self.state.size + (delay + self.block) * self.slot.size for delay in self.delays)
+        scratch = min(self.settings.workers, self.members) * self.group * sum(self.scratch_sizes)
+        refuse_dense(
+            "the state, with its pending forecasts,",
+            self.members * each + scratch,
+            "use a smaller batch, horizon or window",
+            _TOTAL_LIMIT,
+        )
+
+    @staticmethod
+    def _fleet_group() -> Any:
+        return _kernels.variant("online.queue_fleet").group
 
     def _suits_member_lanes(self) -> bool:
-        """Whether the fleet's build is the faster: it saves each member's overhead, but works on spare lanes too."""
-        members = self.settings.batch or 1
-        if members == 1 or self.lapack or not self.dense or self._arithmetic > _LARGEST_IN_LANES:
+        """The fleet's build has only the plain recursion. It saves each member's overhead, but works on spare lanes."""
+        s = self.settings
+        if s.tuned or s.strength == "mint" or s.intervals != "plain" or s.nonnegative or s.full_covariance:
             return False
-        spare = -members % (_kernels.variant("fleet").group * self.settings.workers)
-        return bool(spare * self._arithmetic < members * (_TICK_OVERHEAD + self._arithmetic / 8))
-
-    def _strengths(self, horizon_index: int) -> tuple[Floats, NDArray[np.intp] | None]:
-        """The strengths to run side by side, and the one that each leaf must use, if it has no choice."""
-        strength = self.settings.strength
-        if isinstance(self.settings.prior, Prior) or strength == "mint":
-            return np.ones(1), None
-        if isinstance(strength, str):
-            return np.array(AUTO_STRENGTHS), None
-        if not isinstance(strength, tuple):
-            return np.array([strength]), None
-        if self.hierarchy.period == 1:
-            return np.array([strength[horizon_index]]), None
-        distinct, choice = np.unique(strength, return_inverse=True)
-        return distinct, np.tile(choice, self.m // self.hierarchy.period)
+        if self.members == 1 or self.lapack or s.window is not None or self._arithmetic > _LARGEST_IN_LANES:
+            return False
+        spare = -self.members % (self._fleet_group() * s.workers)
+        return bool(spare * self._arithmetic < self.members * (_TICK_OVERHEAD + self._arithmetic / 8))
 
     @property
-    def sizes(self) -> dict[str, int]:
-        count, padded = len(self.strengths), self.padding.padded
-        return {
-            "k": self.k,
-            "m": self.m,
-            "p": self.p,
-            "k_padded": padded(self.k),
-            "m_padded": padded(self.m),
-            "p_padded": padded(self.p),
-            "packed": self.padding.packed_start(self.p) if self.dense else 0,
-            "factors": len(self.forgetting),
-            "candidates": count,
-            "levels": len(self.hierarchy.levels) if self.settings.tuned else 1,
-            "period": self.hierarchy.period,
-            "ticks_per_solve": max(1, self.padding.unit // count) if self.dense and not self.lapack else 1,
-            "state": self.state.size,
-            "slot": self.slot.size,
-        }
-
-    @property
-    def options(self) -> dict[str, Any]:
-        settings = self.settings
-        auto = settings.forgetting == "auto"
-        return {
-            "prior": PRIORS["given" if isinstance(settings.prior, Prior) else settings.prior],
-            "tuned": settings.tuned,
-            "mint": self.mint,
-            "nonnegative": settings.nonnegative,
-            "full_covariance": settings.full_covariance,
-            "fleet": settings.batch is not None,
-            "lapack": self.lapack,
-            "windowed": not self.dense,
-            "delay": self.delay,
-            "update_every": settings.update_every,
-            "scale_forgetting": _AUTO_SCALE_FORGETTING if auto else settings.forgetting,
-            "variance_forgetting": _AUTO_VARIANCE_FORGETTING if auto else settings.forgetting,
-            # One wild reading stays in a temporal hierarchy's blocks, and in forecasts made from them, for periods.
-            "probation": 32 + 8 * max(1, self.hierarchy.period // settings.update_every),
-        }
+    def block(self) -> int:
+        """Ticks that each stage takes at a time."""
+        if self.group > 1 or self.lapack or self.settings.window is not None:
+            return 1
+        few = self.members == 1 and self.k + self.m <= _FEW_NODES
+        return _LONE_PAD if few else max(1, _LONE_PAD // len(self.candidates.systems))
 
     @property
     def tick_cost(self) -> float:
-        """Rough nanoseconds, to pace the checks for Ctrl-C and to judge whether threads pay."""
+        """Rough nanoseconds for one member, to pace the checks for Ctrl-C and to judge whether threads pay."""
         if self.settings.window is not None:
-            return 1e5 + (self.k + self.m) * self.settings.window
-        return float(_TICK_OVERHEAD / self.kernel.group + self._arithmetic)
+            return len(self.delays) * (1e5 + (self.k + self.m) * self.settings.window)
+        return len(self.delays) * (_TICK_OVERHEAD / self.group + self._arithmetic)
 
     @property
     def _arithmetic(self) -> float:
-        p, n = self.p, self.k + self.m
-        extras = n * n * (self.mint + self.settings.full_covariance)
-        return extras + len(self.strengths) * (2 * n + p * n / 8 + p**3 / 200)
+        p, n, s = self.p, self.k + self.m, self.settings
+        extras = n * n * ((s.strength == "mint") + s.full_covariance) + 5 * n * (s.intervals != "plain")
+        return extras + (candidate_count(s) + 3 * s.nonnegative) * (2 * n + p * n / 8 + p**3 / 200)
 
     @property
-    def allowed(self) -> Floats:
-        """(candidates, leaves): 1 where the leaf may use the candidate."""
-        if self._leaf_choice is None:
-            return np.ones((len(self.strengths), self.m))
-        per_factor = len(self.strengths) // len(self.forgetting)
-        return np.equal.outer(np.arange(len(self.strengths)) % per_factor, self._leaf_choice).astype(float)
-
-    def initialise(self, states: Floats) -> None:
-        if len(self.strengths) > 1:
-            mixture = self.allowed / self.allowed.sum(axis=0)
-            self.state.write(states, "mixture", mixture)
-            self.state.write(states, "shares", mixture.mean(axis=1))
+    def call_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of one tick's base, observed and regressors."""
+        lead, series = self.settings.lead_shape, self.m // self.hierarchy.period
+        members = lead[: self.settings.batch is not None]
+        observed = members if self.hierarchy.period > 1 and series == 1 else (*members, series)
+        return (*lead, self.k + self.m), observed, (*lead, self.regressors)
 
     @property
-    def barred(self) -> Floats:
-        return self.padding.columns(_BARRED * (1 - self.allowed))
+    def shape(self) -> dict[str, int]:
+        sizes = {"k": self.k, "m": self.m, "p": self.p}
+        sizes |= {f"{name}_padded": padded(size, self.unit) for name, size in sizes.items()}
+        return sizes | {"nodes_padded": self.schema.nodes.width, "period": self.hierarchy.period}
+
+    @property
+    def row(self) -> dict[str, int]:
+        own = self.offsets(self.parts["row"])
+        return {"correction": own["candidates"], "leverage": own["leverages"]} | own
+
+    @property
+    def order(self) -> Positions | None:
+        positions = self.hierarchy.positions
+        return None if (positions == np.arange(len(positions))).all() else positions.astype(np.intc)
+
+    def node_array(self, values: ArrayLike) -> Floats:
+        result = np.zeros(self.schema.nodes.width)
+        result[self.schema.nodes.places] = values
+        return result
+
+    def padded_columns(self, matrix: Floats | None) -> Floats | None:
+        return None if matrix is None else np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % self.unit)])
+
+    @property
+    def structural(self) -> Floats:
+        return self.node_array(operators.structural_variances(self.hierarchy))
+
+    @property
+    def top_down(self) -> Floats:
+        """Times the root of the structural variances, these give OLS on plain sums."""
+        leaves = np.r_[np.diff(self.hierarchy.aggregation_matrix.indptr), np.ones(self.m)]
+        return self.node_array(np.sqrt(operators.structural_variances(self.hierarchy)) / np.maximum(leaves, 1))
 
     @property
     def precision(self) -> Floats | None:
-        if not (isinstance(self.settings.prior, Prior) and self.dense):
+        if not isinstance(self.settings.prior, Prior):
             return None
-        field = self.padding.triangle(self.p)
-        packed = np.zeros(field.width)
-        packed[field.columns()] = np.dot(self.settings.prior.precision, np.eye(self.p))[np.tril_indices(self.p)]
+        packed, (row, column) = np.zeros(self.packed), np.tril_indices(self.p)
+        packed[self.row_starts[row] + column] = np.dot(self.settings.prior.precision, np.eye(self.p))[row, column]
         return packed
 
     @property
     def pull(self) -> Floats | None:
-        pull = self.settings.prior.pull(self.p, self.m) if isinstance(self.settings.prior, Prior) else None
-        return None if pull is None else self.padding.columns(pull)
+        return self.settings.prior.pull(self.p, self.m) if isinstance(self.settings.prior, Prior) else None
 
     @property
     def row_starts(self) -> Positions:
         """After the matrix comes its right-hand side; the solver's blocks may overrun into one spare row."""
-        starts = [self.padding.packed_start(i) for i in range(self.p + 1 if self.dense else 1)]
-        return np.array(starts + [starts[-1] + self.padding.padded(self.p)] * 4, np.intc)
+        starts = packed_start(np.arange(self.p + 1), self.unit)
+        return np.r_[starts, [self.packed + padded(self.p, self.unit)] * 4].astype(np.intc)
 
     @property
-    def level(self) -> Positions:
-        field = self.padding.two_parts(self.k, self.m)
-        level = np.zeros(field.width, np.intc)
-        if self.settings.tuned:
-            level[field.columns()] = self.hierarchy.level_index[self.hierarchy.positions]
-        return level
-
-    @property
-    def order(self) -> Positions | None:
-        return None if self.hierarchy._order is None else self.hierarchy._order.astype(np.intc)
-
-    @property
-    def operators(self) -> list[Operator]:
-        """A, A', each aggregate's shares of its leaves, and the distinct sums that make up A D A'."""
-        a = self.hierarchy.aggregation_matrix
-        counts = np.diff(a.indptr)
-        coverage = csr_array((1 / np.repeat(counts, counts), a.indices, a.indptr), a.shape)
-        return [_operator(matrix, self.padding) for matrix in (a, a.T.tocsr(), coverage, self._overlaps[0])]
-
-    @property
-    def overlap_positions(self) -> Positions:
-        return self._overlaps[1]
-
-    @property
-    def overlap_sources(self) -> Positions:
-        return self._overlaps[2]
+    def overlaps(self) -> tuple[Operator, Positions, Positions]:
+        if not self.candidates.variance_sets and not self.settings.nonnegative:
+            return self.aggregate, np.zeros(0, np.intc), np.zeros(0, np.intc)
+        matrix, row, column, source = operators.distinct_overlaps(self.hierarchy.aggregation_matrix)
+        return operators.operator(matrix, self.unit), (self.row_starts[row] + column).astype(np.intc), source
 
     @cached_property
-    def _overlaps(self) -> tuple[csr_array, Positions, Positions]:
-        """Entry (i, j) of A D A' sums D over the leaves that i and j share, and few such sets are distinct."""
+    def aggregate(self) -> Operator:
+        return operators.operator(self.hierarchy.aggregation_matrix, self.unit)
+
+    @cached_property
+    def spread(self) -> Operator:
+        return operators.operator(self.hierarchy.aggregation_matrix.T.tocsr(), self.unit)
+
+    @cached_property
+    def coverage(self) -> Operator:
+        """Each aggregate's equal shares of its leaves."""
         a = self.hierarchy.aggregation_matrix
-        if not self.dense or isinstance(self.settings.prior, Prior):
-            return a[:1], np.zeros(0, np.intc), np.zeros(0, np.intc)
-        # Two entries are the same sum exactly when they agree at a random complex D.
-        random = np.random.default_rng(0).uniform(1, 2, (self.m, 2)) @ [1, 1j]
-        below = tril(csr_array((a.data * random[a.indices], a.indices, a.indptr), a.shape) @ a.T, -1).tocoo()
-        row, column = np.r_[: self.k, below.row], np.r_[: self.k, below.col]
-        sums = np.concatenate([a.multiply(a) @ random, below.data])
-        _, first, source = np.unique(sums, return_index=True, return_inverse=True)
-        positions = self.row_starts[row] + column
-        return a[row[first]].multiply(a[column[first]]).tocsr(), positions.astype(np.intc), source.astype(np.intc)
+        counts = np.diff(a.indptr)
+        return operators.operator(with_values(a, 1 / np.repeat(counts, counts)), self.unit)
 
+    @property
+    def squared_aggregate(self) -> Operator:
+        a = self.hierarchy.aggregation_matrix
+        return operators.operator(with_values(a, a.data**2), self.unit)
 
-def _operator(matrix: csr_array, padding: Padding) -> Operator:
-    outputs, inputs = matrix.shape
-    vector_products = inputs * -(-outputs // 8)  # whatever the padding, for both builds to sum in one order
-    is_dense = vector_products <= matrix.nnz + 4 * outputs
-    return Operator(
-        matrix.shape,
-        padding.padded(outputs),
-        matrix.indptr.astype(np.intc, copy=False),
-        matrix.indices.astype(np.intc, copy=False),
-        np.ascontiguousarray(matrix.data),
-        padding.columns(padding.columns(matrix.toarray()).T) if is_dense else None,
-    )
+    @cached_property
+    def to_levels(self) -> Operator:
+        return operators.operator(self._levels, self.unit)
+
+    @property
+    def from_levels(self) -> Operator:
+        return operators.operator(self._levels.T.tocsr(), self.unit)
+
+    @cached_property
+    def _levels(self) -> csr_array:
+        level, nodes = self.hierarchy.level_index[self.hierarchy.positions], self.schema.nodes
+        return csr_array((np.ones(len(level)), (level, nodes.places)), (len(self.hierarchy.levels), nodes.width))
+
+    @cached_property
+    def window_solver(self) -> WindowSolver:
+        return WindowSolver(self.hierarchy, self.settings, self.candidates, self.state, self.schema.nodes.places)

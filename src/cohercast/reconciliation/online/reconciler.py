@@ -1,24 +1,31 @@
 """The `OnlineReconciler` class."""
 
+import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cohercast._checks import real_number, whole_number
+from cohercast._checks import DENSE_LIMIT, real_number, whole_number
 from cohercast._files import replacing
-from cohercast._kernels.engine import MODES
-from cohercast.hierarchy.core import Hierarchy, require_hierarchy
-from cohercast.reconciliation.forecast import Forecast, StudentForecast
-from cohercast.reconciliation.online import inputs, saved
-from cohercast.reconciliation.online.settings import Prior, checked_settings
-from cohercast.reconciliation.online.state import State
+from cohercast._kernels.online.engine import MODES
+from cohercast.hierarchy.core import Hierarchy, by_label, require_hierarchy
+from cohercast.hierarchy.structure import Name
+from cohercast.reconciliation.forecast import Forecast, SpreadForecast
+from cohercast.reconciliation.online import carrying, inputs, saved
+from cohercast.reconciliation.online.model import Model
+from cohercast.reconciliation.online.settings import Prior, Settings, checked_settings
+from cohercast.reconciliation.online.state import Key, State
 from cohercast.reconciliation.online.weights import Snapshot, Tuning, Weights
+from cohercast.reconciliation.residuals import refuse_values
 
+Quantiles = Mapping[float, ArrayLike] | None
+_WINDOW_BYTES, _SHORTEST_WINDOW, _LONGEST_WINDOW = 2**28, 28, 365
 _STEP, _OBSERVE, _ISSUE, _PREDICT = (MODES[name] for name in ("step", "observe", "issue", "predict"))
 
 
@@ -36,6 +43,8 @@ class OnlineReconciler:
         Ticks until a forecast's outcome is observed. A list adds an axis before the nodes and
         learns separate weights for each. Leave it alone for a temporal hierarchy.
     forgetting : float in (0, 1], or "auto"
+        Giving it with `strength` or a `Prior` gives the plain recursion. Otherwise two ridges and two
+        projections run side by side, and are averaged as far as each has paid.
     strength : float, list of float, "auto" or "mint"
         The prior's weight in pseudo-observations. A list has one for each horizon, or for each tick
         of a temporal hierarchy's period. "mint" estimates MinT's shrinkage recursively.
@@ -46,13 +55,22 @@ class OnlineReconciler:
     update_every : int, default 1
         Update the weights only from every n-th tick's forecasts.
     nonnegative : bool, default False
-        Raise negative leaves to 0 before adding up.
+        Move the means to the nearest coherent ones that have no negative leaf.
     full_covariance : bool, default False
         Track the leaves' correlations, for `Forecast.covariance` and `Forecast.sample`.
     window : int, optional
-        Learn from the last `window` rows alone, in memory linear in the number of nodes.
+        Learn from the last `window` rows alone, in memory linear in the number of nodes. Unless the
+        settings are explicit, a hierarchy that is too large without one picks its own.
     workers : int, default 1
         Threads that share a batch. Results do not depend on it.
+    season : int, optional
+        Ticks in a cycle, such as 24 for hours, so that intervals can follow it. A temporal hierarchy's is its period.
+    intervals : "calibrated" or "plain"
+        Quantiles learned from the residuals, or the faster Gaussian ones of the plain recursion.
+    lead : int, default 0
+        Ticks between the next one and the start of a temporal hierarchy's period.
+    fixed : list of node names, optional
+        Nodes that keep their base forecasts.
 
     Attributes
     ----------
@@ -62,8 +80,8 @@ class OnlineReconciler:
     Examples
     --------
     >>> r = OnlineReconciler(Hierarchy.from_edges({"total": ["north", "south"]}))
-    >>> r.step(base=[10.0, 4.0, 5.0], observed=[4.2, 5.1]).mean  # nothing learned yet: bottom-up
-    array([9., 4., 5.])
+    >>> r.step(base=[10.0, 4.0, 5.0], observed=[4.2, 5.1]).mean.round(2)  # nothing is learned yet
+    array([9.57, 4.28, 5.28])
     >>> f = r.step(base=[11.0, 4.5, 5.5], observed=[4.4, 5.5])  # the first forecast's outcome
     >>> f.mean.round(2)
     array([10.94,  4.89,  6.05])
@@ -82,6 +100,10 @@ class OnlineReconciler:
         full_covariance: bool = False,
         window: int | None = None,
         workers: int = 1,
+        season: int | None = None,
+        intervals: str = "calibrated",
+        lead: int = 0,
+        fixed: Iterable[Name] | None = None,
     ) -> None:
         settings = checked_settings(
             require_hierarchy(hierarchy),
@@ -95,16 +117,21 @@ class OnlineReconciler:
             full_covariance=full_covariance,
             window=window,
             workers=workers,
+            season=hierarchy.period if season is None and hierarchy.period > 1 else season,
+            intervals=intervals,
+            lead=lead,
+            fixed=fixed,
         )
         implied = prior.inputs() if isinstance(prior, Prior) else None
         regressors = max(0, (implied or 0) - hierarchy.aggregation_matrix.shape[0])
-        self._adopt(State(hierarchy, settings, regressors).allocate(), {})
+        self._adopt(State(Model(hierarchy, _with_needed_window(hierarchy, settings), regressors)), {})
 
     def _adopt(self, state: State, notes: dict[str, Any]) -> None:
-        self._state, self._engine, self.notes = state, state.engine, notes
-        self.hierarchy, self.settings = state.hierarchy, state.settings
+        self._state, self._model, self._engine, self.notes = state, state.model, state.engine, notes
+        self.hierarchy, self.settings = state.model.hierarchy, state.model.settings
         axes = ("member",) * (self.settings.batch is not None) + ("horizon",) * isinstance(self.settings.horizon, tuple)
-        self._context = (self.hierarchy, self.settings.nonnegative, axes)
+        self._context = (self.hierarchy, state.model.reader, axes)
+        self._needs_finishing = self.settings.full_covariance or bool(self.settings.fixed)
 
     def step(
         self,
@@ -113,6 +140,7 @@ class OnlineReconciler:
         *,
         regressors: ArrayLike | None = None,
         row_variance: ArrayLike | None = None,
+        base_quantiles: Quantiles = None,
         out: Forecast | None = None,
     ) -> Forecast:
         """One tick: learn from `observed`, then reconcile `base`. NaN marks a missing value.
@@ -126,10 +154,12 @@ class OnlineReconciler:
             Further inputs known now, such as 1 for an intercept. Give them at every tick or at none.
         row_variance : float or array of shape ([batch,] [horizons]), optional
             The variance of these forecasts' errors, relative to other ticks'.
+        base_quantiles : mapping of probabilities to arrays shaped like `base`, optional
+            The base model's own quantiles, with NaN where it has none. They are blended in as far as they have earned.
         out : Forecast, optional
             An earlier result of the same shape, to overwrite and return.
         """
-        return self._advance(_STEP, False, base, observed, regressors, row_variance, out)
+        return self._advance(_STEP, False, base, observed, regressors, row_variance, base_quantiles, out)
 
     def run(
         self,
@@ -138,22 +168,23 @@ class OnlineReconciler:
         *,
         regressors: ArrayLike | None = None,
         row_variance: ArrayLike | None = None,
+        base_quantiles: Quantiles = None,
         out: Forecast | None = None,
     ) -> Forecast:
         """Many ticks along axis 0, with the same numbers and state as repeated `step`.
 
         After Ctrl-C the state stands at a whole tick, which `ticks` gives.
         """
-        return self._advance(_STEP, True, base, observed, regressors, row_variance, out)
+        return self._advance(_STEP, True, base, observed, regressors, row_variance, base_quantiles, out)
 
     def observe(self, observed: ArrayLike | None) -> None:
         """The first half of `step`: start a new tick and learn from `observed`.
 
         With a first axis of many ticks, pass through them all without issuing forecasts.
         """
-        if self._engine.advance(_OBSERVE, False, None, observed, None, None, None) is None:
-            many = np.ndim(observed) > len(self._state.observed_shape)  # type: ignore[arg-type]
-            ready = inputs.prepare(self._state, many, False, None, observed, None, None)
+        if self._engine.advance(_OBSERVE, False, None, observed, None, None, None, None) is None:
+            many = np.ndim(observed) > len(self._model.call_shapes[1])  # type: ignore[arg-type]
+            ready = inputs.prepare(self._model, self.ticks, many, False, None, observed, None, None, None)
             self._engine.advance(_OBSERVE, many, *ready, None)
 
     def issue(
@@ -162,17 +193,18 @@ class OnlineReconciler:
         *,
         regressors: ArrayLike | None = None,
         row_variance: ArrayLike | None = None,
+        base_quantiles: Quantiles = None,
         out: Forecast | None = None,
     ) -> Forecast:
         """The second half of `step`: reconcile `base` and keep it to learn from. At most once a tick."""
-        return self._advance(_ISSUE, False, base, None, regressors, row_variance, out)
+        return self._advance(_ISSUE, False, base, None, regressors, row_variance, base_quantiles, out)
 
     def predict(
-        self, base: ArrayLike, *, regressors: ArrayLike | None = None, row_variance: ArrayLike | None = None
+        self, base: ArrayLike, *, regressors: ArrayLike | None = None, row_variance: ArrayLike | None = None, base_quantiles: Quantiles = None
     ) -> Forecast:
         """Reconcile with the current weights, changing nothing. `base` may have a first axis of many rows."""
-        many = np.ndim(base) > len(self._state.base_shape)
-        return self._advance(_PREDICT, many, base, None, regressors, row_variance, None)
+        many = np.ndim(base) > len(self._model.call_shapes[0])
+        return self._advance(_PREDICT, many, base, None, regressors, row_variance, base_quantiles, None)
 
     @property
     def ticks(self) -> int:
@@ -180,14 +212,14 @@ class OnlineReconciler:
         return int(self._engine.position[0])
 
     def tuning(self, *, horizon: int | None = None, member: int | None = None) -> Tuning:
-        """The forgetting and strength in use, for one of several horizons or members if there are several."""
+        """What the latest forecasts leaned on, for one of several horizons or members if there are several."""
         with self._engine:
             return self._snapshot(horizon, member).tuning()
 
     def weights(self, *, horizon: int | None = None, member: int | None = None) -> Weights:
-        """The current theta, with its covariance and the projection matrix."""
+        """The map that was applied to the latest forecasts, with its covariance and the projection matrix."""
         with self._engine:
-            return self._snapshot(horizon, member).ridge()
+            return self._snapshot(horizon, member).applied()
 
     def sparse_weights(
         self, l1: float, l2: float = 0.0, *, horizon: int | None = None, member: int | None = None
@@ -200,82 +232,173 @@ class OnlineReconciler:
         with self._engine:
             return self._snapshot(horizon, member).elastic_net(real_number("l1", l1), real_number("l2", l2))
 
+    def warm_start(self, residuals: ArrayLike) -> None:
+        """Before the first tick, learn from the base model's past errors, so that there are weights and intervals.
+
+        They count for less than the errors to come, since in-sample ones are optimistic.
+
+        Parameters
+        ----------
+        residuals : array of shape (rows, nodes), (rows, horizons, nodes) or (rows, batch, horizons, nodes)
+            Actual less base forecast, oldest first, with NaN for gaps. Without horizons they are taken
+            as one step ahead, and are widened for the longer ones.
+        """
+        values, (members, horizons) = by_label("residuals", residuals, self.hierarchy.nodes), self._axes_sizes
+        nodes = len(self.hierarchy.nodes)
+        if not values.size or values.shape[1:] not in ((nodes,), (horizons, nodes), (members, horizons, nodes)):
+            raise ValueError(
+                f"residuals has shape {values.shape}, but must be (rows, {nodes}) or (rows, {horizons}, {nodes}), "
+                "with at least one row"
+            )
+        refuse_values("residuals", values, self.hierarchy, allow_gaps=True)
+        with self._engine:
+            if self._engine.position[2]:
+                raise RuntimeError("warm_start must come before the first forecasts")
+            spread_out = values.reshape(len(values), *[1] * (4 - values.ndim), *values.shape[1:])
+            carrying.warm_start(self._state, spread_out, one_step=values.ndim == 2)
+
+    def with_hierarchy(self, hierarchy: Hierarchy) -> "OnlineReconciler":
+        """A copy for a changed hierarchy. It keeps what was learned about the nodes that remain, matched by name."""
+        if require_hierarchy(hierarchy).period != self.hierarchy.period:
+            raise ValueError(f"the new hierarchy spans {hierarchy.period} ticks, but this one {self.hierarchy.period}")
+        if isinstance(self.settings.prior, Prior) and self.settings.prior.inputs():
+            raise ValueError("a Prior with a matrix belongs to one hierarchy; start a new reconciler for another")
+        return self._changed(hierarchy, fixed=set(hierarchy.nodes).intersection(self.settings.fixed))
+
     def with_horizons(self, horizons: Sequence[int]) -> "OnlineReconciler":
         """A copy that also has these horizons, which start from nothing. It lists them all in rising order."""
-        merged = tuple(sorted({*self.settings.horizons, *(whole_number("a horizon", ahead) for ahead in horizons)}))
-        grown = OnlineReconciler.__new__(OnlineReconciler)
-        with self._engine:
-            grown._adopt(self._state.with_horizons(merged), deepcopy(self.notes))
-        return grown
+        merged = {*self.settings.horizons, *(whole_number("a horizon", ahead) for ahead in horizons)}
+        return self._changed(self.hierarchy, horizon=sorted(merged))
+
+    def member(self, index: int) -> "OnlineReconciler":
+        """A copy of one member of a fleet, as a lone reconciler."""
+        index = whole_number("member", index, 0, self._model.members - 1)
+        return self._changed(self.hierarchy, slice(index, index + 1), batch=None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole state, pending forecasts included. A crash leaves the old file or the new."""
-        parts = saved.encode(self._state, self.notes)
         with replacing(path) as scratch, scratch.open("wb") as file:
-            file.writelines(parts)
+            saved.write(self._state, self.notes, file)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "OnlineReconciler":
         """Continue from a file that `save` wrote. Loading runs no code from the file."""
-        reconciler = cls.__new__(cls)
-        reconciler._adopt(*saved.decode(Path(path).read_bytes(), str(path)))
-        return reconciler
+        with Path(path).open("rb") as file:
+            return cls._of(*saved.read(file, str(path)))
 
-    def __getstate__(self) -> bytes:
-        return b"".join(saved.encode(self._state, self.notes))
+    def to_bytes(self) -> bytes:
+        """What `save` would write, for a database or a message."""
+        saved.write(self._state, self.notes, file := io.BytesIO())
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "OnlineReconciler":
+        return cls._of(*saved.read(io.BytesIO(content), "the content"))
+
+    __getstate__ = to_bytes
 
     def __setstate__(self, content: bytes) -> None:
-        self._adopt(*saved.decode(content, "the pickle"))
+        self._adopt(*saved.read(io.BytesIO(content), "the pickle"))
 
     def __repr__(self) -> str:
         chosen = f", {self.tuning()}" if not self.settings.lead_shape else ""
         return f"OnlineReconciler({self.hierarchy}, {self.ticks} ticks{chosen})"
 
+    @classmethod
+    def _of(cls, state: State, notes: dict[str, Any]) -> "OnlineReconciler":
+        reconciler = cls.__new__(cls)
+        reconciler._adopt(state, notes)
+        return reconciler
+
+    @property
+    def _axes_sizes(self) -> tuple[int, int]:
+        return self._model.members, len(self.settings.horizons)
+
+    def _changed(self, hierarchy: Hierarchy, members: slice = slice(None), **changes: Any) -> "OnlineReconciler":
+        old, settings = self._model, checked_settings(hierarchy, **vars(self.settings) | changes)
+        model = Model(hierarchy, settings, old.regressors, old.takes_stated, old.constants)
+        with self._engine:
+            return self._of(carrying.carried(self._state, model, members), deepcopy(self.notes))
+
     def _advance(
-        self, mode: int, many: bool, base: Any, observed: Any, regressors: Any, row_variance: Any, out: Any
+        self,
+        mode: int,
+        many: bool,
+        base: Any,
+        observed: Any,
+        regressors: Any,
+        row_variance: Any,
+        quantiles: Any,
+        out: Any,
     ) -> Forecast:
         if out is None:
             targets = None
-        elif isinstance(out, StudentForecast):
-            targets = (out.mean, out._variance, out._tail, out.skipped)
+        elif isinstance(out, SpreadForecast):
+            targets = (out.mean, out._spread, out.skipped)
         else:
             raise TypeError(f"out must be an earlier result of this method, not {type(out).__name__}")
-        arrays = self._engine.advance(mode, many, base, observed, regressors, row_variance, targets)
+        arrays = None
+        if quantiles is None:
+            arrays = self._engine.advance(mode, many, base, observed, regressors, row_variance, None, targets)
         if arrays is None:
-            arrays = self._advance_converted(mode, many, base, observed, regressors, row_variance, targets)
-        forecast: StudentForecast = StudentForecast.__new__(StudentForecast) if out is None else out
-        StudentForecast.__init__(forecast, arrays, self._context)
-        if self.settings.full_covariance and not many:
-            each = zip(self._state.models, self._engine.states, strict=True)
-            products = np.stack([self._state.read(m.state, states, "correlation") for m, states in each], axis=1)
-            forecast._products = products.reshape(*self.settings.lead_shape, *products.shape[-2:])
+            arrays = self._advance_converted(mode, many, (base, observed, regressors, row_variance, quantiles), targets)
+        forecast: SpreadForecast = SpreadForecast.__new__(SpreadForecast) if out is None else out
+        SpreadForecast.__init__(forecast, arrays, self._context)
+        if self._needs_finishing:
+            self._finish(forecast, many, base)
         return forecast
 
-    def _advance_converted(
-        self, mode: int, many: bool, base: Any, observed: Any, regressors: Any, row_variance: Any, targets: Any
-    ) -> Any:
-        """The slow way in: convert and check the arguments. The first forecasts fix the number of regressors."""
-        state, count = self._state, inputs.regressor_count(regressors, many)
-        if count != state.regressors:
+    def _advance_converted(self, mode: int, many: bool, arguments: tuple[Any, ...], targets: Any) -> Any:
+        """The slow way in: convert and check the arguments, and make room for regressors and quantiles."""
+        base, observed, regressors, row_variance, quantiles = arguments
+        state, model, count = self._state, self._model, inputs.regressor_count(regressors, many)
+        if quantiles is not None and self.settings.intervals == "plain":
+            raise ValueError('intervals="plain" has no use for base_quantiles; leave one of them out')
+        if count != model.regressors or (quantiles is not None and not model.takes_stated):
             with state.engine:
-                if state.engine.position[2]:
-                    raise ValueError(f"earlier ticks had {state.regressors} regressors, but this call has {count}")
-                state = state.with_regressors(count)
-        ready = inputs.prepare(state, many, True, base, observed, regressors if count else None, row_variance)
-        arrays = state.engine.advance(mode, many, *ready, targets)
+                if count != model.regressors and state.engine.position[2]:
+                    raise ValueError(f"earlier ticks had {model.regressors} regressors, but this call has {count}")
+                if state.engine.handle is not None:
+                    raise ValueError("a reconciler cannot start taking regressors or quantiles once C code has it")
+                stated = model.takes_stated or quantiles is not None
+                state = carrying.carried(state, Model(self.hierarchy, self.settings, count, stated, model.constants))
+        ready = inputs.prepare(
+            state.model, self.ticks, many, True, base, observed, regressors if count else None, row_variance, quantiles
+        )
+        try:
+            arrays = state.engine.advance(mode, many, *ready, targets)
+        finally:  # after Ctrl-C too
+            if state is not self._state and state.engine.position != self._engine.position:
+                self._adopt(state, self.notes)
         if arrays is None:
             raise ValueError(f"out must be a writable result of shape {np.shape(base)}, not {targets[0].shape}")
-        if mode != _PREDICT and state is not self._state:
-            self._adopt(state, self.notes)
         return arrays
 
+    def _finish(self, forecast: SpreadForecast, many: bool, base: Any) -> None:
+        if self.settings.full_covariance and not many:
+            each = [self._state[Key(h, "correlation/products")] for h in range(len(self.settings.horizons))]
+            forecast._products = np.stack(each, axis=1).reshape(*self.settings.lead_shape, *each[0].shape[1:])
+        if self.settings.fixed:
+            fixed = set(self.settings.fixed)
+            held = [node in fixed for node in self.hierarchy.nodes] & ~np.isnan(forecast.mean)
+            values = np.where(held, by_label("base", base, self.hierarchy.nodes), np.nan)
+            forecast.mean[...] = forecast.overridden(values).mean
+
     def _snapshot(self, horizon: int | None, member: int | None) -> Snapshot:
-        horizons, members = self.settings.horizons, self._state.members
+        horizons, members = self.settings.horizons, self._model.members
         if horizon not in horizons and (horizon is not None or len(horizons) > 1):
             raise ValueError(f"say which horizon, one of {list(horizons)}; got horizon={horizon}")
         if member is None and members > 1:
             raise ValueError(f"say which member, from 0 to {members - 1}")
         h = 0 if horizon is None else horizons.index(horizon)
-        member = whole_number("member", member or 0, 0, members - 1)
-        solvers = self._engine.window_solvers[h]
-        return Snapshot(self._state.models[h], self._state.of_member(h, member), solvers[member] if solvers else None)
+        return Snapshot(self._model, self._state.of_member(h, whole_number("member", member or 0, 0, members - 1)), h)
+
+
+def _with_needed_window(hierarchy: Hierarchy, settings: Settings) -> Settings:
+    """Explicit settings promise the exact recursion, so they never get a window unasked."""
+    (k, m), horizons = hierarchy.aggregation_matrix.shape, len(settings.horizons)
+    dense = 2 * k * (m + 1.5 * k) + 2 * (k + m) ** 2 * (settings.strength == "mint")
+    if not settings.tuned or settings.window is not None or 8 * horizons * dense <= 0.9 * DENSE_LIMIT:
+        return settings
+    rows = _WINDOW_BYTES // (8 * horizons * (k + m))
+    return replace(settings, window=int(min(max(rows, _SHORTEST_WINDOW), _LONGEST_WINDOW)))

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from cohercast._checks import Floats, as_floats, one_of, real_number, whole_number
 from cohercast.hierarchy.core import Hierarchy, require_nonnegative_weights
+from cohercast.hierarchy.structure import Name
+from cohercast.reconciliation.projection import fixed_positions, independent
 
-AUTO_FORGETTING = (0.995, 0.9999)
-AUTO_STRENGTHS = (0.03, 1.0, 20.0, 400.0)
+INTERVALS = ("calibrated", "plain")
 _MOST_HORIZONS = 4096
 _LARGEST_STRENGTH = 1e30
 
@@ -83,6 +84,10 @@ class Settings:
     full_covariance: bool
     window: int | None
     workers: int
+    season: int | None
+    intervals: str
+    lead: int
+    fixed: tuple[Name, ...]
 
     @property
     def horizons(self) -> tuple[int, ...]:
@@ -112,6 +117,10 @@ def checked_settings(
     full_covariance: Any,
     window: Any,
     workers: Any,
+    season: Any = None,
+    intervals: Any = "calibrated",
+    lead: Any = 0,
+    fixed: Any = None,
 ) -> Settings:
     if isinstance(forgetting, str):
         one_of("forgetting, if not a number,", forgetting, ("auto",))
@@ -129,6 +138,8 @@ def checked_settings(
         window = whole_number("window", window)
         if not isinstance(strength, str) and np.min(strength) == 0:
             raise ValueError("a window needs a strength above 0, since it may hold fewer rows than there are weights")
+    if (lead := whole_number("lead", lead, least=0)) and hierarchy.period == 1:
+        raise ValueError("lead is for a temporal hierarchy; for any other, give a longer horizon")
     return Settings(
         horizon,
         forgetting,
@@ -140,7 +151,21 @@ def checked_settings(
         bool(full_covariance),
         window,
         whole_number("workers", workers, most=256),
+        None if season is None else whole_number("season", season),
+        one_of("intervals", intervals, INTERVALS),
+        lead,
+        _checked_fixed(hierarchy, fixed),
     )
+
+
+def _checked_fixed(hierarchy: Hierarchy, fixed: Any) -> tuple[Name, ...]:
+    nodes = fixed_positions(fixed, hierarchy)
+    if len(free := independent(hierarchy, nodes)) < len(nodes):
+        raise ValueError(
+            f"{hierarchy.nodes[np.setdiff1d(nodes, free)[0]]!r} follows from the other fixed nodes, so they cannot all "
+            "keep their forecasts; fix fewer"
+        )
+    return tuple(hierarchy.nodes[j] for j in nodes)
 
 
 def _is_list(value: object) -> bool:

@@ -9,15 +9,26 @@ from numpy.typing import ArrayLike
 
 from cohercast import _kernels
 from cohercast._checks import Floats, as_floats, refuse_dense
-from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.forecast import covariance_from
-from cohercast.reconciliation.online.layout import MINT_DATA_WEIGHT
+from cohercast.hierarchy.core import Hierarchy, by_label
+from cohercast.reconciliation.online.candidates import NAMES
 from cohercast.reconciliation.online.model import Model
-from cohercast.reconciliation.online.settings import Prior
-from cohercast.reconciliation.online.windowed import WindowSolver, unit_precision
+from cohercast.reconciliation.online.windowed import unit_precision
+from cohercast.reconciliation.sampling import covariance_from
 from cohercast.reconciliation.systems import pivoted_cholesky
 
 _TOLERANCE, _SWEEPS = 1e-10, 100_000
+_MEANINGS = dict(
+    zip(
+        NAMES,
+        (
+            "weights learned from the long past",
+            "weights learned from recent ticks",
+            "trusting the aggregates' forecasts",
+            "trusting forecasts by their past errors and present size",
+        ),
+        strict=True,
+    )
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +65,7 @@ class Weights:
 
     def apply(self, base: ArrayLike, regressors: ArrayLike | None = None) -> Floats:
         """Coherent forecasts, (..., nodes), from complete base forecasts and (..., regressors)."""
-        values, hierarchy = as_floats("base", base), self.hierarchy
+        values, hierarchy = by_label("base", base, self.hierarchy.nodes), self.hierarchy
         k, nodes = hierarchy.aggregation_matrix.shape[0], len(hierarchy.nodes)
         if values.shape[-1:] != (nodes,) or not np.isfinite(values).all():
             raise ValueError(
@@ -80,26 +91,32 @@ class Weights:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Tuning:
-    """What the reconciler is using now: averages over its candidates, weighted as its forecasts are.
+    """What the latest forecasts leaned on. Printing it says so in words.
 
     Attributes
     ----------
-    forgetting, strength : float
-        Over all leaves; the strength is a geometric mean.
-    leaf_strength : ndarray of shape (leaves,)
+    shares : dict
+        Each candidate's share, by name. Explicit settings have one, "ridge".
     candidates : dict
-        The share of each (forgetting, strength) pair.
+        Each ridge's share among the ridges, by its (forgetting, strength).
+    forgetting, strength : float
+        The ridges' averages; the strength is a geometric mean.
+    leaf_strength : ndarray of shape (leaves,)
     """
 
     forgetting: float
     strength: float
     leaf_strength: Floats
     candidates: dict[tuple[float, float], float]
+    shares: dict[str, float]
 
     def __repr__(self) -> str:
-        return f"Tuning(forgetting={self.forgetting:.5g}, strength={self.strength:.3g})"
+        if len(self.shares) == 1:
+            return f"Tuning(one ridge, forgetting={self.forgetting:.5g}, strength={self.strength:.3g})"
+        ranked = sorted(self.shares.items(), key=lambda item: -item[1])
+        return f"Tuning({'; '.join(f'{share:.0%} {_MEANINGS[name]}' for name, share in ranked if share >= 0.005)})"
 
 
 class Sums(NamedTuple):
@@ -114,48 +131,58 @@ class Sums(NamedTuple):
 class Snapshot:
     """Reads one model's state."""
 
-    def __init__(self, model: Model, state: Floats, window: WindowSolver | None) -> None:
-        self._model, self._state, self._window = model, state, window
-        count = len(model.strengths)
-        self._mixture = self._read("mixture") if count > 1 else np.ones((1, model.m))
-        self._factor_of = np.arange(count) * len(model.forgetting) // count
+    def __init__(self, model: Model, state: Floats, horizon: int) -> None:
+        self._model, self._state, table = model, state, model.candidates
+        self._systems, self._is_ridge = table.systems, table.systems["factor"] >= 0
+        self._shares = self._read("stack/latest_shares") if table.count > 1 else np.ones(1)
+        self._choice = np.ones((len(self._systems), model.m)) if table.leaf_choice is None else table.leaf_choice
+        self._data_weight, self._strengths = 1.0, table.strengths[horizon]
+        if table.mint:  # each system is data_weight K + strength Q
+            if model.settings.window is None:
+                self._data_weight, rows = float(self._read("mint/data_weight")), self._read("learner/rows")
+            else:
+                self._data_weight, rows = model.window_solver.data_weight(state), model.window_solver.held(state)[2].sum(1)
+            self._strengths = np.where(self._is_ridge, (1 - self._data_weight) * rows[self._systems["factor"]], 1)
 
     def tuning(self) -> Tuning:
-        data_weight, strengths = self._scales()
+        ridges = self._systems[self._is_ridge]
+        among_ridges = np.maximum(self._shares[:2], np.finfo(float).tiny)
+        mixture = (among_ridges / among_ridges.sum())[ridges["candidate"], None] * self._choice[self._is_ridge]
+        strengths = self._strengths[self._is_ridge]
         with np.errstate(divide="ignore", invalid="ignore"):
-            strengths = strengths / data_weight if data_weight else np.full(len(strengths), np.inf)
-            by_leaf = np.prod(strengths[:, None] ** self._mixture, axis=0)
+            strengths = strengths / self._data_weight if self._data_weight else np.full(len(strengths), np.inf)
+            by_leaf = np.prod(strengths[:, None] ** mixture, axis=0)
             overall = float(np.exp(np.log(by_leaf).mean()))
-        shares, forgetting = self._mixture.mean(axis=1), self._model.forgetting[self._factor_of]
-        pairs = zip(forgetting.tolist(), strengths.tolist(), strict=True)
-        return Tuning(float(shares @ forgetting), overall, by_leaf, dict(zip(pairs, shares.tolist(), strict=True)))
+        shares, forgetting = mixture.mean(axis=1), self._model.candidates.forgetting[ridges["factor"]]
+        pairs = dict(zip(zip(forgetting.tolist(), strengths.tolist(), strict=True), shares.tolist(), strict=True))
+        named = dict(zip(NAMES if len(self._shares) > 1 else ["ridge"], self._shares.tolist(), strict=False))
+        return Tuning(float(shares @ forgetting), overall, by_leaf, pairs, named)
 
-    def ridge(self) -> Weights:
+    def applied(self) -> Weights:
         model, sums, prior = self._model, self._sums(), self._model.settings.prior
         power = sums.gram[0].diagonal()[model.k :] / (sums.rows[0] or 1)
-        precision = unit_precision(model, self._state, power) @ np.eye(model.p)
-        pull = prior.pull(model.p, model.m) if isinstance(prior, Prior) else None
-        if pull is None:
-            pull = np.zeros((model.p, model.m))
-        if prior == "variance":
-            pull[: model.k] = model.hierarchy.aggregation_matrix.toarray() * self._read("base_mse")[model.k :]
-
+        variances = self._read("errors/latest_variances") if model.settings.tuned else self._read("errors/mse")[None]
         theta, psi = np.zeros((model.p, model.m)), np.zeros((model.p, model.p))
-        data_weight, strengths = self._scales()
-        for f, strength, mixture in zip(self._factor_of, strengths, self._mixture, strict=True):
+        for (f, kind, candidate, leaves), strength, choice in zip(
+            self._systems.tolist(), self._strengths, self._choice, strict=True
+        ):
+            share, data_weight = self._shares[candidate], self._data_weight * (f >= 0)
+            precision = unit_precision(model.hierarchy, prior, variances[kind], power * (f >= 0)) @ np.eye(model.p)
+            pull = np.zeros(theta.shape) if model.pull is None else model.pull
+            if prior == "variance" or f < 0:
+                pull[: model.k] = model.hierarchy.aggregation_matrix.toarray() * variances[kind, model.k :]
             system = pivoted_cholesky(data_weight * sums.gram[f] + strength * precision)
-            theta += mixture * system.solve(data_weight * sums.cross[f] + strength * pull)
-            psi += mixture.mean() * data_weight**2 * system.solve(system.solve(sums.noise[f]).T)
+            theta += share * choice * system.solve(data_weight * sums.cross[f] + strength * pull)
+            psi += leaves * (share * data_weight) ** 2 * system.solve(system.solve(sums.noise[f]).T)
         return self._weights(theta, psi)
 
     def elastic_net(self, l1: float, l2: float) -> Weights:
         """On standardised inputs and errors, so that the penalties do not depend on the data's units."""
         sums = self._sums()
-        f = int(np.bincount(self._factor_of, self._mixture.mean(axis=1)).argmax())
-        gram, cross = (matrix[f] / (sums.rows[f] or 1) for matrix in (sums.gram, sums.cross))
+        gram, cross = (matrix[0] / (sums.rows[0] or 1) for matrix in (sums.gram, sums.cross))
         inputs, errors = (
             np.sqrt(np.where(power > 0, power, 1))
-            for power in (gram.diagonal(), self._read("base_mse")[self._model.k :])
+            for power in (gram.diagonal(), self._read("errors/mse")[self._model.k :])
         )
         unit = gram / np.outer(inputs, inputs)
         np.fill_diagonal(unit, 1 + l2)
@@ -166,33 +193,21 @@ class Snapshot:
         return self._weights(theta.T * errors / inputs[:, None], None)
 
     def _weights(self, theta: Floats, psi: Floats | None) -> Weights:
-        model = self._model
-        variance = np.where(self._read("variance_weight") > 0, self._read("variance"), np.nan)[model.k :]
-        covariance = covariance_from(self._read("correlation"), variance) if model.settings.full_covariance else None
+        model, covariance = self._model, None
+        variance = np.where(self._read("calibrator/rows") > 0, self._read("calibrator/variance"), np.nan)[model.k :]
+        if model.settings.full_covariance:
+            covariance = covariance_from(self._read("correlation/products"), variance)
         return Weights(model.hierarchy, theta, psi, variance, covariance)
-
-    def _scales(self) -> tuple[float, Floats]:
-        """Each candidate's system is data_weight K + strength Q."""
-        if not self._model.mint:
-            return 1.0, self._model.strengths
-        if self._window is None:
-            data_weight, rows = float(self._read("counters")[MINT_DATA_WEIGHT]), self._read("rows")
-        else:
-            data_weight, rows = self._window.data_weight(), self._window.held()[2].sum(axis=1)
-        return data_weight, (1 - data_weight) * rows
 
     def _sums(self) -> Sums:
         p, m = self._model.p, self._model.m
-        if self._window is not None:
-            refuse_dense(f"the weights of {p:,} inputs by {m:,} leaves", p * (p + m), "use predict")
-            inputs, errors, weights, noise = self._window.held()
-            weighted = weights[:, None, :] * inputs.T
-            squared = weighted * (weights * noise)[:, None, :]
-            return Sums(weighted @ inputs, weighted @ errors, squared @ inputs, weights.sum(axis=1))
-        gram, (row, column) = np.empty((len(self._model.forgetting), p, p)), np.tril_indices(p)
-        gram[:, row, column] = gram[:, column, row] = self._read("gram")
-        cross = self._read("cross")
-        return Sums(gram, cross[..., :m], cross[..., m:], self._read("rows"))
+        if self._model.settings.window is None:
+            return Sums(*(self._read(f"learner/{name}") for name in Sums._fields))
+        refuse_dense(f"the weights of {p:,} inputs by {m:,} leaves", p * (p + m), "use predict")
+        inputs, errors, weights, noise = self._model.window_solver.held(self._state)
+        weighted = weights[:, None, :] * inputs.T
+        squared = weighted * (weights * noise)[:, None, :]
+        return Sums(weighted @ inputs, weighted @ errors, squared @ inputs, weights.sum(axis=1))
 
     def _read(self, name: str) -> Floats:
         return self._model.state.read(self._state, name)

@@ -1,101 +1,146 @@
 """The online solve over the last `window` rows, for hierarchies whose K and L would not fit."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from cohercast._checks import Floats
+from cohercast._checks import Floats, Integers, refuse_dense
+from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.covariance import shrinkage_intensity
-from cohercast.reconciliation.online.model import Model
-from cohercast.reconciliation.online.settings import Prior
+from cohercast.reconciliation.online.candidates import Candidates
+from cohercast.reconciliation.online.layout import Record
+from cohercast.reconciliation.online.settings import Prior, Settings
 from cohercast.reconciliation.residuals import checked_residuals
 from cohercast.reconciliation.systems import factorise, weighted_gram
 
 
-def window_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    rows = model.settings.window or 0
-    return {"inputs": (rows, model.p), "errors": (rows, model.m), "weights": (rows,), "noise": (rows,), "learned": ()}
-
-
-def unit_precision(model: Model, state: Floats, regressor_power: Floats) -> "Floats | scipy.sparse.csr_array":
-    """Q for a strength of 1; sparse where the hierarchy is large."""
-    prior = model.settings.prior
+def unit_precision(hierarchy: Hierarchy, prior: str | Prior, variances: Floats, regressor_power: Floats) -> Any:
+    """Q for a strength of 1, from the aggregates' and then the leaves' variances; sparse for a large hierarchy."""
     if isinstance(prior, Prior):
-        return prior.precision if np.ndim(prior.precision) else scipy.sparse.eye_array(model.p) * prior.precision
-    mse = np.empty(model.k + model.m)
-    mse[model.hierarchy.positions] = model.state.read(state, "base_mse")
-    precision = weighted_gram(model.hierarchy._constraints, mse)
-    if model.p == model.k:
+        inputs = hierarchy.aggregation_matrix.shape[0] + len(regressor_power)
+        return prior.precision if np.ndim(prior.precision) else scipy.sparse.eye_array(inputs) * prior.precision
+    in_order = np.empty(len(variances))
+    in_order[hierarchy.positions] = variances
+    precision = weighted_gram(hierarchy._constraints, in_order)
+    if not len(regressor_power):
         return precision
-    return scipy.sparse.block_diag(
-        [scipy.sparse.csr_array(precision), scipy.sparse.diags_array(regressor_power)], "csr"
-    )
+    blocks = [scipy.sparse.csr_array(precision), scipy.sparse.diags_array(regressor_power)]
+    return scipy.sparse.block_diag(blocks, "csr")
 
 
 class WindowSolver:
-    """One model's ring of rows, with K = X' W X and L = X' W Y never formed. The tick kernel calls it."""
+    """Works on one model's ring of rows, with K = X' W X and L = X' W Y never formed. window.pyx calls it."""
 
-    def __init__(self, model: Model, state: Floats) -> None:
-        self._model, self._state = model, state
-        self.rows = {name: np.zeros(shape) for name, shape in window_shapes(model).items()}
+    def __init__(
+        self, hierarchy: Hierarchy, settings: Settings, candidates: Candidates, record: Record, places: Integers
+    ) -> None:
+        self._hierarchy, self._prior, self._candidates = hierarchy, settings.prior, candidates
+        self._record, self._places = record, places
+        (self._window, self._p), (self._k, self._m) = (
+            record.fields["learner/inputs"].shape,
+            hierarchy.aggregation_matrix.shape,
+        )
+        self._pull = self._prior.pull(self._p, self._m) if isinstance(self._prior, Prior) else None
+        # Whatever would be too large is refused here, and not in the middle of a tick.
+        refuse_dense(f"solving with {self._window:,} rows", min(self._window, self._p) ** 2, "use a shorter window")
+        if candidates.variance_sets or settings.nonnegative:
+            factorise(self._unit_precision(np.ones(record.size), np.zeros(0), "variance"), np.zeros((self._k, 0)))
 
-    def learn(self, inputs: Floats, errors: Floats, weight: float, noise: float) -> None:
-        place = int(self.rows["learned"]) % len(self.rows["weights"])
-        for name, value in (("inputs", inputs), ("errors", errors), ("weights", weight), ("noise", noise)):
-            self.rows[name][place] = value
-        self.rows["learned"] += 1
+    def learn(self, state: Floats, inputs: Floats, errors: Floats, weight: float, decay: float, noise: float) -> None:
+        learned = self._field(state, "learned")
+        place = int(learned) % self._window
+        self._field(state, "weights")[:] *= decay
+        self._field(state, "inputs")[place, : self._p], self._field(state, "errors")[place, : self._m] = inputs, errors
+        self._field(state, "weights")[place], self._field(state, "noise")[place] = weight, noise
+        learned += 1
 
-    def held(self) -> tuple[Floats, Floats, Floats, Floats]:
+    def held(self, state: Floats) -> tuple[Floats, Floats, Floats, Floats]:
         """X, Y, each forgetting factor's row weights, and the row variances."""
-        learned, window = int(self.rows["learned"]), len(self.rows["weights"])
-        count = min(learned, window)
-        age = (learned - 1 - np.arange(count)) % window
-        weights = self._model.forgetting[:, None] ** age * self.rows["weights"][:count]
-        return self.rows["inputs"][:count], self.rows["errors"][:count], weights, self.rows["noise"][:count]
+        learned = int(self._field(state, "learned"))
+        count = min(learned, self._window)
+        age = (learned - 1 - np.arange(count)) % self._window
+        inputs, errors, weights, noise = (
+            self._field(state, name)[:count] for name in ("inputs", "errors", "weights", "noise")
+        )
+        return inputs[:, : self._p], errors[:, : self._m], self._candidates.forgetting[:, None] ** age * weights, noise
 
-    def data_weight(self) -> float:
+    def data_weight(self, state: Floats) -> float:
         """1, or for MinT one less the shrinkage intensity."""
-        if not self._model.mint:
+        if not self._candidates.mint:
             return 1.0
-        inputs, errors, weights, _ = self.held()
-        above = (self._model.hierarchy._fastest_matrix @ errors.T).T - inputs[:, : self._model.k]
+        inputs, errors, weights, _ = self.held(state)
         if not len(errors):
             return 0.0
-        scaled = np.hstack([above, errors]) * np.sqrt(weights[-1])[:, None]
-        return 1 - shrinkage_intensity(checked_residuals(scaled, self._model.hierarchy, center=False), weights[-1])
+        above = (self._hierarchy._fastest_matrix @ errors.T).T - inputs[:, : self._k]
+        scaled = np.hstack([above, errors]) * np.sqrt(weights[0])[:, None]
+        return 1 - shrinkage_intensity(checked_residuals(scaled, self._hierarchy, center=False), weights[0])
 
     def solve(
         self,
+        state: Floats,
+        horizon: int,
         inputs: Floats,
         absent: NDArray[np.bool_] | None,
-        strengths: Floats,
-        solutions: Floats,
-        products: Floats,
-        queued_inputs: Floats | None,
-    ) -> float:
-        """Fill each candidate's strength, z and [L'z | Hz]; return the weight of the data in its system."""
-        model = self._model
-        past, errors, factor_weights, noise = self.held()
-        weights = np.repeat(factor_weights, len(strengths) // len(factor_weights), axis=0)
-        data_weight = self.data_weight()
-        if model.mint:
-            strengths[:] = (1 - data_weight) * np.maximum(weights.sum(axis=1), 1)
-        power = factor_weights[0] @ past[:, model.k :] ** 2 / (factor_weights[0].sum() or 1)
-        precision = unit_precision(model, self._state, power)
+        variances: Floats,
+        corrections: Floats,
+        leverages: Floats,
+        distances: Floats,
+    ) -> None:
+        """Fill the last three for each candidate, and replace absent inputs by their expectation given the others."""
+        table, (past, errors, factor_weights, noise) = self._candidates, self.held(state)
+        systems, data_weight = table.systems, self.data_weight(state)
+        is_ridge = systems["factor"] >= 0
+        weights = data_weight * factor_weights[systems["factor"]] * is_ridge[:, None]
+        strengths = table.strengths[horizon].copy()
+        if table.mint:
+            strengths[is_ridge] = (1 - data_weight) * np.maximum(factor_weights.sum(axis=1), 1)[
+                systems["factor"][is_ridge]
+            ]
+        power = factor_weights[0] @ past[:, self._k :] ** 2 / (factor_weights[0].sum() or 1)
+        z, pulled = np.zeros((len(systems), self._p)), np.zeros((len(systems), self._m))
+        expected = np.zeros(self._p)
+        for kind in np.unique(systems["variances"]):
+            own = systems["variances"] == kind
+            rows = len(past) * is_ridge[own].any()
+            precision = self._unit_precision(variances[kind], power * bool(rows), self._prior)
+            scales = np.sqrt(weights[own, :rows])
+            z[own] = _solve_present(precision, past[:rows], inputs, absent, strengths[own], scales)
+            if self._prior == "variance" or not is_ridge[own].any():
+                spread = z[own, : self._k] @ self._hierarchy._fastest_matrix
+                pulled[own] = strengths[own, None] * spread * variances[kind, self._places[self._k :]]
+            if absent is not None and own[0]:
+                share = systems["share"] * (systems["candidate"] == 0)
+                expected = precision @ ((share * strengths) @ z) + share @ (weights * (z @ past.T)) @ past
+        loadings = weights * (z @ past.T)
+        each = loadings @ errors + (pulled if self._pull is None else z @ self._pull)
+        gather = np.equal.outer(np.arange(table.count), systems["candidate"])
+        corrections[:] = gather @ (each if table.leaf_choice is None else each * table.leaf_choice)
+        leverages[:] = gather @ (systems["share"] * (loadings**2 @ noise))
+        distances[:] = gather @ (systems["share"] * (z @ inputs) * (weights.sum(axis=1) + strengths) / self._p)
+        if absent is not None:
+            inputs[absent] = expected[absent]
 
-        z = np.zeros((model.p, len(strengths)))
-        scales = np.sqrt(data_weight * weights)
-        if absent is None:
-            z = factorise(precision, past.T).solve_each(inputs, strengths, scales)
-        elif not absent.all():
-            precision, kept = scipy.sparse.csr_array(precision), np.flatnonzero(~absent)
-            z[kept] = factorise(precision[kept][:, kept], past.T[kept]).solve_each(inputs[kept], strengths, scales)
-        loadings = weights * (past @ z).T
-        solutions[:, : model.p] = z.T
-        products[:, : model.m] = loadings @ errors
-        products[:, model.padding.padded(model.m) :][:, : model.p] = (loadings * weights * noise) @ past
-        if absent is not None and queued_inputs is not None:  # their expectation, given the inputs that exist
-            expected = strengths * (precision @ z) + data_weight * (loadings @ past).T
-            shares = model.state.read(self._state, "shares") if len(strengths) > 1 else np.ones(1)
-            queued_inputs[absent] = (expected @ shares)[absent]
-        return data_weight
+    def project(self, variances: Floats, x: Floats) -> Floats:
+        precision = self._unit_precision(variances, np.zeros(0), "variance")
+        return factorise(precision, np.zeros((self._k, 0))).solve(x[:, None])[:, 0]
+
+    def _unit_precision(self, padded_variances: Floats, power: Floats, prior: str | Prior) -> Any:
+        return unit_precision(self._hierarchy, prior, padded_variances[self._places], power)
+
+    def _field(self, state: Floats, name: str) -> Floats:
+        return self._record.view(state, f"learner/{name}")
+
+
+def _solve_present(
+    precision: Any, past: Floats, x: Floats, absent: NDArray[np.bool_] | None, strengths: Floats, scales: Floats
+) -> Floats:
+    """Each system's z, with 0 for the absent inputs."""
+    if absent is None:
+        return factorise(precision, past.T).solve_each(x, strengths, scales).T
+    z, kept = np.zeros((len(strengths), len(x))), np.flatnonzero(~absent)
+    if len(kept):
+        precision = scipy.sparse.csr_array(precision)[kept][:, kept]
+        z[:, kept] = factorise(precision, past.T[kept]).solve_each(x[kept], strengths, scales).T
+    return z

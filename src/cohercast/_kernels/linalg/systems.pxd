@@ -1,0 +1,227 @@
+# z = M^-1 x for a batch of symmetric systems, factorised afresh: inverse updates drift and blow up on idle input.
+# M may be singular, so z[j] is 0 where pivot j <= SMALLEST_PIVOT M[j, j]. A zero on the diagonal leaves that input out.
+#
+# A system is M's lower triangle, row by row with each row padded, and then x.
+
+from scipy.linalg.cython_blas cimport dtrsv
+from scipy.linalg.cython_lapack cimport dpotrf
+
+from cohercast._kernels.linalg.vectors cimport copy
+from cohercast._kernels.platform.lanes cimport (
+    LANES, flush_subnormals, lane, restore_subnormals, splat, vec, where_above,
+)
+from cohercast._kernels.platform.members cimport GROUP, PAD, WIDTH, fused, real, transpose_nodes
+
+
+cdef extern from *:
+    const double SMALLEST_PIVOT "1e-12"
+
+cdef enum:
+    FEW_INPUTS = 8
+
+
+cdef struct Systems:
+    Py_ssize_t p, padded, packed  # inputs; the same with padding; the reals in a triangle
+    const int* row_starts  # where each row starts, then the right-hand side, then spare rows
+    bint lapack
+
+
+cdef inline Py_ssize_t solver_room(const Systems* form) noexcept nogil:
+    """The reals of scratch that `solve` needs."""
+    return max(PAD * (form.packed + 5 * form.padded + 2), form.lapack * form.padded * form.padded)
+
+
+cdef inline void load_lanes(vec* target, const real* systems, Py_ssize_t size, Py_ssize_t count) noexcept nogil:
+    """Transpose `count` systems so that each is one lane; spare lanes repeat the last."""
+    cdef vec[LANES] square
+    cdef (const vec*)[LANES] sources
+    cdef Py_ssize_t i, j
+    for i in range(WIDTH):
+        sources[i] = <const vec*>(systems + min(i, count - 1) * size)
+    for j in range(size // WIDTH):
+        for i in range(WIDTH):
+            square[i] = sources[i][j]
+        transpose_nodes(square)
+        for i in range(WIDTH):
+            target[j * WIDTH + i] = square[i]
+
+
+cdef inline void update_column_pair(
+    vec* matrix, const int* starts, Py_ssize_t j, Py_ssize_t rows, const vec* first, const vec* second
+) noexcept nogil:
+    """Subtract all earlier columns' share from columns j and j + 1, below row j, four rows at a time."""
+    cdef vec[4] left, right
+    cdef (vec*)[4] row
+    cdef Py_ssize_t i, r, t
+    for i in range(j + 1, rows, 4):
+        for r in range(4):
+            row[r] = matrix + starts[i + r]
+            left[r], right[r] = row[r][j], row[r][j + 1]
+        for t in range(j):
+            for r in range(4):
+                left[r] = fused(-row[r][t], first[t], left[r])
+                right[r] = fused(-row[r][t], second[t], right[r])
+        for r in range(4):
+            row[r][j], row[r][j + 1] = left[r], right[r]
+
+
+cdef inline vec invert_pivot(vec pivot, vec threshold) noexcept nogil:
+    return where_above(pivot, threshold, splat(1) / pivot, splat(0))
+
+
+cdef inline void eliminate_in_blocks(vec* matrix, const int* starts, Py_ssize_t p, vec* inverse) noexcept nogil:
+    cdef vec* first = inverse + p
+    cdef vec* second = first + p
+    cdef vec* z = matrix + starts[p]
+    cdef vec* row
+    cdef vec value, pivot
+    cdef Py_ssize_t i, j, t
+    for j in range(p):  # each pivot's threshold waits where its inverse will go
+        inverse[j] = SMALLEST_PIVOT * matrix[starts[j] + j]
+    for j in range(0, p, 2):
+        row = matrix + starts[j]
+        pivot = row[j]
+        for t in range(j):
+            first[t], second[t] = row[t] * inverse[t], matrix[starts[j + 1] + t] * inverse[t]
+            pivot = fused(-row[t], first[t], pivot)
+        inverse[j] = invert_pivot(pivot, inverse[j])
+        if j:
+            update_column_pair(matrix, starts, j, p + 1, first, second)
+        if j + 1 == p:
+            z[p] = splat(0)
+            break
+        value = matrix[starts[j + 1] + j] * inverse[j]
+        for i in range(j + 1, p + 1):
+            row = matrix + starts[i] + j
+            row[1] = fused(-row[0], value, row[1])
+        inverse[j + 1] = invert_pivot(matrix[starts[j + 1] + j + 1], inverse[j + 1])
+    for j in range(p - 1, -1, -1):
+        value = z[j] * inverse[j]
+        z[j] = value
+        row = matrix + starts[j]
+        for t in range(j):
+            z[t] = fused(-row[t], value, z[t])
+
+
+cdef inline vec in_lanes(const double* values, Py_ssize_t j, bint alone) noexcept nogil:
+    return splat(values[j]) if alone else (<const vec*>values)[j]
+
+
+cdef inline void eliminate_in_registers(
+    const double* system, Py_ssize_t packed, Py_ssize_t p, double* solution, bint alone
+) noexcept nogil:
+    """`p` is a constant, and the compiler unrolls these loops whole. A system that is `alone` is not in lanes."""
+    cdef vec[FEW_INPUTS][FEW_INPUTS] lower
+    cdef vec[FEW_INPUTS] z, inverse, scaled
+    cdef vec pivot, threshold
+    cdef Py_ssize_t i, j, t, row = 0
+    for i in range(p):
+        pivot, z[i] = in_lanes(system, row + i, alone), in_lanes(system, packed + i, alone)
+        threshold = SMALLEST_PIVOT * pivot
+        for j in range(i):
+            scaled[j] = in_lanes(system, row + j, alone)
+            for t in range(j):
+                scaled[j] = fused(-scaled[t], lower[j][t], scaled[j])
+            lower[i][j] = scaled[j] * inverse[j]
+            pivot = fused(-scaled[j], lower[i][j], pivot)
+            z[i] = fused(-z[j], lower[i][j], z[i])
+        inverse[i] = invert_pivot(pivot, threshold)
+        row += (i // PAD + 1) * PAD
+    for i in range(p):
+        z[i] *= inverse[i]
+    for i in range(p - 1, -1, -1):
+        if alone:
+            solution[i] = lane(z[i], 0)
+        else:
+            (<vec*>solution)[i] = z[i]
+        for t in range(i):
+            z[t] = fused(-lower[i][t], z[i], z[t])
+
+
+cdef inline void eliminate_few(
+    const double* system, Py_ssize_t packed, Py_ssize_t p, double* solution, bint alone
+) noexcept nogil:
+    """One copy for each size: with p unknown, the compiler keeps the pivots in memory."""
+    if p == 1:
+        eliminate_in_registers(system, packed, 1, solution, alone)
+    elif p == 2:
+        eliminate_in_registers(system, packed, 2, solution, alone)
+    elif p == 3:
+        eliminate_in_registers(system, packed, 3, solution, alone)
+    elif p == 4:
+        eliminate_in_registers(system, packed, 4, solution, alone)
+    elif p == 5:
+        eliminate_in_registers(system, packed, 5, solution, alone)
+    elif p == 6:
+        eliminate_in_registers(system, packed, 6, solution, alone)
+    elif p == 7:
+        eliminate_in_registers(system, packed, 7, solution, alone)
+    else:
+        eliminate_in_registers(system, packed, FEW_INPUTS, solution, alone)
+
+
+cdef inline void solve_lanes(
+    const Systems* form, real* room, const real* systems, real* solutions, Py_ssize_t count
+) noexcept nogil:
+    """L D L' with one system a lane. The right-hand side is the matrix's last row, and becomes the solution."""
+    cdef Py_ssize_t i, j, p = form.p, padded = form.padded, packed = form.packed
+    cdef vec* matrix = <vec*>room + 3 * padded
+    cdef vec[LANES] square
+    if p <= FEW_INPUTS and (GROUP > 1 or count == 1):  # nothing to transpose, and nothing is overwritten
+        eliminate_few(<const double*>systems, packed, p, <double*>solutions, GROUP == 1)
+        return
+    load_lanes(matrix, systems, packed + padded, count)
+    if p <= FEW_INPUTS:
+        eliminate_few(<const double*>matrix, packed, p, <double*>(matrix + packed), False)
+    else:
+        eliminate_in_blocks(matrix, form.row_starts, p, <vec*>room)
+    for j in range(padded // WIDTH):
+        for i in range(WIDTH):
+            square[i] = matrix[packed + j * WIDTH + i]
+        transpose_nodes(square)
+        for i in range(WIDTH):
+            (<vec*>(solutions + i * padded))[j] = square[i]
+
+
+cdef inline bint solve_lapack(
+    const Systems* form, double* factor, const double* system, double* z, unsigned callers_mode
+) noexcept nogil:
+    """Cholesky of a lone model's large system; false if it meets a pivot that must be dropped."""
+    cdef int p = form.p, padded = form.padded, one = 1, info
+    cdef const int* starts = form.row_starts
+    cdef Py_ssize_t i, j, stride = padded
+    copy(<real*>z, <const real*>(system + form.packed), padded)
+    for i in range(p):  # LAPACK's lower form is its faster one, and is column by column
+        for j in range(i + 1):
+            factor[j * stride + i] = system[starts[i] + j]
+    for i in range(p):
+        if system[starts[i] + i] == 0:  # cut that input loose
+            for j in range(p):
+                factor[min(i, j) * stride + max(i, j)] = i == j
+            z[i] = 0
+    restore_subnormals(callers_mode)  # a thread that BLAS starts here keeps this mode for good
+    dpotrf("L", &p, factor, &padded, &info)
+    flush_subnormals()
+    if info:
+        return False
+    for i in range(p):
+        if factor[i * stride + i] * factor[i * stride + i] <= SMALLEST_PIVOT * system[starts[i] + i]:
+            return False
+    dtrsv("L", "N", "N", &p, factor, &padded, z, &one)
+    dtrsv("L", "T", "N", &p, factor, &padded, z, &one)
+    return True
+
+
+cdef inline void solve(
+    const Systems* form, real* room, const real* systems, real* solutions, Py_ssize_t count, unsigned callers_mode
+) noexcept nogil:
+    """`solutions` needs room for PAD more than `count`."""
+    cdef bint lapack = GROUP == 1 and form.lapack
+    cdef Py_ssize_t together
+    while count > 0:
+        together = 1 if lapack else min(<Py_ssize_t>WIDTH, count)
+        if not (lapack and solve_lapack(form, <double*>room, <const double*>systems, <double*>solutions, callers_mode)):
+            solve_lanes(form, room, systems, solutions, together)
+        systems += together * (form.packed + form.padded)
+        solutions += together * form.padded
+        count -= together

@@ -1,0 +1,1 @@
+"""The reconciliation tick: stage.pxd explains how its parts fit."""

@@ -1,0 +1,1 @@
+"""Stages that say how far off the means may be."""

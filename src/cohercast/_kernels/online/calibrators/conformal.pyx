@@ -1,0 +1,361 @@
+"""The default calibrator: quantile p of a node is mean + scale knot[level, p].
+
+A node's own scale is its mean absolute residual, times learned powers of three ratios to their usual values: its
+recent residuals, its forecast's size, and its residuals at this phase of the season. The scales that a base model states
+for either side are blended in by a learned share. Each level's knots are quantiles of residual over scale: a knot
+rises when outcomes fall above it more often than they should, and falls otherwise.
+"""
+
+cimport cython
+from libc.math cimport NAN, sqrt
+
+from cohercast._kernels.linalg.vectors cimport Operator, apply, fill, magnitude, unless_gap
+from cohercast._kernels.online.calibrators.readers cimport KNOTS, TABLE_ROW
+from cohercast._kernels.online.calibrators.residuals cimport find_residuals, inflation
+from cohercast._kernels.online.stage cimport LARGEST_VALUE, OBSERVE, Block, Shape, Stage, Stream, Tick, locate
+from cohercast._kernels.online.transfer cimport give_out, read_nodes, write_nodes
+from cohercast._kernels.platform.lanes cimport (
+    LANES, any_above, lane_sum, larger, rough_exp2, rough_log2, smaller, splat, vec, where_above,
+)
+from cohercast._kernels.platform.members cimport fused
+
+
+cdef enum:
+    RECENT, SIZE, PHASE, STATED, TERMS  # the three powers, and the base model's share
+
+cdef enum:
+    KNOT_ROW = 16  # a level's knots with their padding
+
+
+cdef struct Rules:
+    double forgetting, recent_gain, phase_gain  # of a node's usual, recent and seasonal residuals
+    double largest_residual  # over the usual or the recent one
+    double restart_above, restart_below, restart_rows  # the past is let go when recent and usual are far apart
+    double ratio_floor, largest_ratio, largest_phase
+    double few_rows, pooled_rows  # widen a scale that rests on few rows, and lean it on its level's
+    double term_forgetting, term_information, largest_miss, largest_power, largest_share
+    double first_step, step_rows, least_step
+    double largest_square  # over the second moment; beyond it a residual counts for less and less
+
+
+cdef struct State:
+    Py_ssize_t usual, recent, variance, size, rows, phases, phase_rows, gap_ratio, gap_rows, sign
+    Py_ssize_t terms, information, knots, second_moment, knot_rows
+    Py_ssize_t issued_size, issued_recent, issued_scale, issued_stated  # in a slot
+
+
+cdef struct Room:
+    Py_ssize_t residuals, usual, below, above, reordered
+
+
+@cython.final
+cdef class Conformal(Stage):
+    cdef Rules rule
+    cdef State at
+    cdef Room room
+    cdef Operator to_levels, coverage
+    cdef const vec* level_shares  # nodes: 1 over the number in its level
+    cdef const vec* probabilities
+    cdef const vec* step_sizes
+    cdef const double* subtracts  # aggregates: positive if one has a negative weight
+    cdef Py_ssize_t season, levels
+    cdef bint takes_stated
+
+    def __init__(self, model, part):
+        super().__init__(model, part)
+        self.rule, self.at = part.constants, {"issued_stated": 0} | model.offsets(part)
+        self.season, self.takes_stated = model.settings.season or 1, model.takes_stated
+        self.to_levels, self.coverage = self.operator(model.to_levels), self.operator(model.coverage)
+        self.levels = self.to_levels.outputs
+        tables = part.tables()
+        self.level_shares = <vec*>self.keep(tables["level_shares"])
+        self.probabilities, self.step_sizes = <vec*>self.keep(tables["probabilities"]), <vec*>self.keep(tables["steps"])
+        self.subtracts = <double*>self.keep(tables["subtracts"])
+        sizes = dict.fromkeys(("residuals", "usual", "below", "above", "reordered"), self.shape.nodes_padded)
+        self.room = {name: model.scratch(size) for name, size in sizes.items()}
+
+    cdef void run(self, const Block* block) noexcept nogil:
+        cdef Py_ssize_t i
+        for i in range(block.count):
+            self.advance(self.shape, block, &block.ticks[i])
+
+    cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+        if block.call.observed.data != NULL:
+            self.watch_signs(s, block, locate(&block.call.observed, block, tick))
+        if tick.answered:
+            self.learn_scales(s, block, tick)
+            self.learn_knots(s, block, tick)
+        if block.call.mode != OBSERVE:
+            self.issue(s, block, tick)
+
+    cdef inline void watch_signs(self, Shape s, const Block* block, const double* observed) noexcept nogil:
+        """A node's sign is 0 until it is observed, -1 once it may have been negative, and 1 otherwise."""
+        cdef double* sign = block.state + self.at.sign
+        cdef double* doubtful = block.scratch + self.room.usual
+        cdef Py_ssize_t i, j, series = block.call.observed.per_member
+        cdef bint changed = False
+        for i in range(series):
+            j = s.k_padded + i * s.period
+            changed |= (observed[i] < 0) & (sign[j] >= 0) | (observed[i] >= 0) & (sign[j] == 0)
+        if not changed:
+            return
+        fill(doubtful, 0, s.nodes_padded)
+        for j in range(s.k_padded, s.k_padded + s.m):
+            i = (j - s.k_padded) // s.period
+            if -LARGEST_VALUE <= observed[i] <= LARGEST_VALUE and sign[j] >= 0:
+                sign[j] = -1 if observed[i] < 0 else 1
+            doubtful[j] = sign[j] <= 0
+        apply(&self.coverage, doubtful + s.k_padded, s.m_padded, doubtful, s.k_padded)
+        for j in range(s.k):
+            sign[j] = -1 if doubtful[j] + self.subtracts[j] > 0 else 1
+
+    cdef inline vec log_ratio(self, vec value, vec usual) noexcept nogil:
+        cdef double floor = self.rule.ratio_floor
+        cdef vec ratio = smaller((value / usual + floor) * (1 / (1 + floor)), splat(self.rule.largest_ratio))
+        return where_above(usual, splat(0), rough_log2(ratio), splat(0))
+
+    cdef inline vec* phase_of(self, Shape s, const Block* block, long long clock) noexcept nogil:
+        return <vec*>(block.state + self.at.phases + self.place_in_season(clock) * s.nodes_padded)
+
+    cdef inline Py_ssize_t place_in_season(self, long long clock) noexcept nogil:
+        clock %= self.season
+        return clock + self.season if clock < 0 else clock
+
+    cdef inline vec blend(self, vec own, vec stated, double share) noexcept nogil:
+        return unless_gap(stated, unless_gap(own, fused(share, stated - own, own), stated), own)
+
+    cdef inline void learn_scales(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+        """Update each node's averages and the terms, and leave residual over scale in room.residuals, or NaN."""
+        cdef const Rules* rule = &self.rule
+        cdef double* state = block.state
+        cdef vec* residuals = <vec*>(block.scratch + self.room.residuals)
+        cdef const vec* sizes = <const vec*>(tick.due + self.at.issued_size)
+        cdef const vec* stated = <const vec*>(tick.due + self.at.issued_stated)
+        cdef long long issued = tick.clock - block.delay
+        cdef vec* phase = self.phase_of(s, block, issued) if self.season > 1 else NULL
+        cdef bint unusual = tick.due[self.row.unusual] > 0
+        cdef double deflation = 1 / sqrt(inflation(&self.row, tick.due)), share = state[self.at.terms + STATED]
+        cdef double phase_gain = 0, gap_gain = 0
+        cdef vec[TERMS] slope, information, term
+        cdef vec zero = splat(0), one = splat(1), size, own, scale, side, z, miss, weight, own_share
+        cdef Py_ssize_t j, t, width = s.nodes_padded // LANES
+        find_residuals(s, &self.row, &self.aggregate, tick, <double*>residuals)
+        if phase != NULL:
+            phase_gain = self.next_gain(state + self.at.phase_rows + self.place_in_season(issued))
+        if unusual:
+            gap_gain = self.next_gain(state + self.at.gap_rows)
+        for t in range(TERMS):
+            slope[t] = information[t] = term[t] = zero
+        for j in range(width):
+            size, own = magnitude(residuals[j]), (<const vec*>(tick.due + self.at.issued_scale))[j]
+            scale = own
+            term[RECENT] = (<const vec*>(tick.due + self.at.issued_recent))[j]
+            term[SIZE] = self.log_ratio(sizes[j], (<vec*>(state + self.at.size))[j])
+            term[PHASE] = self.log_ratio(phase[j], one) if phase != NULL else zero
+            if self.takes_stated:
+                side = where_above(residuals[j], zero, stated[width + j], stated[j])
+                scale = self.blend(own, side, share)
+                own_share = unless_gap(side, (1 - share) * own / scale, one)
+                for t in range(STATED):
+                    term[t] *= own_share
+                term[STATED] = unless_gap(side, larger(smaller((side - own) / scale, splat(3)), splat(-3)), zero)
+            z = where_above(size, zero, where_above(scale, zero, residuals[j] / scale, splat(NAN)), splat(NAN))
+            residuals[j] = z
+            # The slope of a Laplace likelihood in each term, with every level counting alike.
+            weight = unless_gap(z + own, self.level_shares[j], zero)
+            miss = where_above(weight, zero, smaller(magnitude(z), splat(rule.largest_miss)) - one, zero)
+            for t in range(TERMS):
+                side = where_above(weight, zero, term[t], zero)
+                slope[t] = fused(weight * side, miss, slope[t])
+                information[t] = fused(weight * side, side, information[t])
+            size *= deflation
+            if unusual:
+                size /= (<vec*>(state + self.at.gap_ratio))[j]
+                (<vec*>(state + self.at.gap_ratio))[j] = larger(
+                    (<vec*>(state + self.at.gap_ratio))[j] * fused(gap_gain, miss, one), one
+                )
+            self.learn_nodes(
+                state, j, size, sizes[j], (<const vec*>tick.known)[j] if tick.unanswered_somewhere else one,
+                phase, phase_gain,
+            )
+        self.learn_terms(state, slope, information, 1 / max(tick.notes.pending, 1))
+
+    cdef inline double next_gain(self, double* rows) noexcept nogil:
+        rows[0] += 1
+        return max(1 / (rows[0] + 3), self.rule.phase_gain)
+
+    cdef inline void learn_nodes(
+        self, double* state, Py_ssize_t j, vec residual, vec size, vec known, vec* phase, double phase_gain
+    ) noexcept nogil:
+        """An exact zero is a closed shop or a dark night: it counts only while there has been nothing else."""
+        cdef const Rules* rule = &self.rule
+        cdef vec* usual = <vec*>(state + self.at.usual) + j
+        cdef vec* recent = <vec*>(state + self.at.recent) + j
+        cdef vec* variance = <vec*>(state + self.at.variance) + j
+        cdef vec* sizes = <vec*>(state + self.at.size) + j
+        cdef vec* rows = <vec*>(state + self.at.rows) + j
+        cdef vec zero = splat(0), one = splat(1), past = where_above(usual[0], zero, rows[0], zero)
+        cdef vec limit = rule.largest_residual * larger(usual[0], recent[0]), gain, far
+        residual = where_above(past, splat(rule.restart_rows), smaller(residual, limit), residual)
+        if phase != NULL:
+            far = smaller(residual / usual[0], rule.largest_phase * larger(phase[j], one))
+            phase[j] = where_above(smaller(residual, past), zero, fused(phase_gain, far - phase[j], phase[j]), phase[j])
+        far = larger(recent[0] - rule.restart_above * usual[0], rule.restart_below * usual[0] - recent[0] * past)
+        past = fused(rule.forgetting, where_above(far, zero, smaller(past, splat(rule.restart_rows)), past), one)
+        gain = where_above(residual, zero, one / past, zero)
+        rows[0] = where_above(residual, zero, past, rows[0] + where_above(usual[0], zero, zero, smaller(known, one)))
+        usual[0] = fused(gain, residual - usual[0], usual[0])
+        variance[0] = fused(gain, fused(residual, residual, -variance[0]), variance[0])
+        recent[0] = fused(
+            where_above(residual, zero, larger(gain, splat(rule.recent_gain)), zero), residual - recent[0], recent[0]
+        )
+        gain = where_above(sizes[0], zero, gain, one)
+        sizes[0] = where_above(residual, zero, fused(gain, size - sizes[0], sizes[0]), sizes[0])
+
+    cdef inline void learn_terms(self, double* state, vec* slope, vec* information, double weight) noexcept nogil:
+        cdef const Rules* rule = &self.rule
+        cdef double* terms = state + self.at.terms
+        cdef double* known = state + self.at.information
+        cdef Py_ssize_t t
+        for t in range(TERMS):
+            known[t] = rule.term_forgetting * known[t] + weight * lane_sum(information[t])
+            terms[t] += weight * lane_sum(slope[t]) / (known[t] + rule.term_information)
+            terms[t] = min(max(terms[t], 0), rule.largest_share if t == STATED else rule.largest_power)
+
+    cdef inline void learn_knots(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+        """Move each knot by the share of its level's residuals above it, less the share that should be."""
+        cdef const Rules* rule = &self.rule
+        cdef const double* z = block.scratch + self.room.residuals
+        cdef vec[KNOT_ROW // 2] tally
+        cdef vec* knots
+        cdef double* moment = block.state + self.at.second_moment
+        cdef double* rows = block.state + self.at.knot_rows
+        cdef double count, squares, square, limit, step
+        cdef Py_ssize_t level, place, q, width = (KNOTS + LANES - 1) // LANES
+        cdef vec value
+        for level in range(self.levels):
+            knots = <vec*>(block.state + self.at.knots + level * KNOT_ROW)
+            count, squares, limit = 0, 0, rule.largest_square * moment[level]
+            for q in range(width):
+                tally[q] = splat(0)
+            for place in range(self.to_levels.starts[level], self.to_levels.starts[level + 1]):
+                square = z[self.to_levels.columns[place]]
+                value, square = splat(square), square * square
+                for q in range(width):
+                    tally[q] += where_above(value, knots[q], splat(1), splat(0))
+                if square <= limit:
+                    count, squares = count + 1, squares + square
+                elif square > limit:
+                    count, squares = count + 1, squares + limit * (limit / square)
+            if count == 0:
+                continue
+            rows[level] += 1
+            step = 1 / (rows[level] + rule.step_rows)
+            moment[level] += max(step, 1 - rule.forgetting) * (squares / count - moment[level])
+            step = sqrt(max(rule.first_step ** 2 * step, rule.least_step ** 2) / max(tick.notes.pending, 1))
+            for q in range(width):
+                value = fused(tally[q], 1 / count, self.probabilities[q] - 1.0)
+                knots[q] = fused(step * self.step_sizes[q] * larger(magnitude(knots[q]), splat(1)), value, knots[q])
+            sort(<double*>knots)
+
+    cdef inline void issue(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+        cdef const Stream* out = &block.call.spread
+        cdef double* spread = locate(out, block, tick)
+        cdef double* reordered = block.scratch + self.room.reordered
+        cdef double* below = block.scratch + self.room.below
+        cdef double* above = block.scratch + self.room.above
+        cdef Py_ssize_t q, level, nodes = s.k + s.m
+        if tick.issued:
+            self.find_scales(s, block, tick, <vec*>below, <vec*>above)
+        else:
+            fill(below, NAN, s.nodes_padded)
+            fill(above, NAN, s.nodes_padded)
+        write_nodes(s, self.order, block, spread, 0, below, reordered)
+        write_nodes(s, self.order, block, spread + nodes, 0, above, reordered)
+        spread += 2 * nodes
+        for level in range(self.levels):
+            give_out(spread, 0, block, block.state + self.at.knots + level * KNOT_ROW, KNOTS)
+            spread[KNOTS] = block.state[self.at.second_moment + level]
+            spread += TABLE_ROW
+
+    cdef inline void find_scales(
+        self, Shape s, const Block* block, const Tick* tick, vec* below, vec* above
+    ) noexcept nogil:
+        cdef double* state = block.state
+        cdef const double* terms = state + self.at.terms
+        cdef const vec* rows = <const vec*>(state + self.at.rows)
+        cdef const vec* usual = <const vec*>(state + self.at.usual)
+        cdef const vec* pooled = usual
+        cdef const vec* phase = self.phase_of(s, block, tick.clock) if self.season > 1 else NULL
+        cdef vec* sizes = <vec*>(tick.now + self.at.issued_size)
+        cdef vec* stated = <vec*>(tick.now + self.at.issued_stated)
+        cdef double widening = sqrt(inflation(&self.row, tick.now))
+        cdef vec zero = splat(0), one = splat(1), fewest = splat(self.rule.pooled_rows), recent, power, own
+        cdef Py_ssize_t j, width = s.nodes_padded // LANES
+        for j in range(width):
+            sizes[j] = magnitude((<const vec*>tick.mean)[j])
+            fewest = smaller(where_above(self.level_shares[j], zero, rows[j], fewest), fewest)
+        if any_above(splat(self.rule.pooled_rows), fewest):
+            pooled = <const vec*>self.lean_on_levels(block, <const double*>sizes)
+        if self.takes_stated:
+            self.read_stated(s, block, tick)
+        for j in range(width):
+            recent = self.log_ratio((<const vec*>(state + self.at.recent))[j], usual[j])
+            power = fused(terms[RECENT], recent, terms[SIZE] * self.log_ratio(sizes[j], (<vec*>(state + self.at.size))[j]))
+            if phase != NULL:
+                power = fused(terms[PHASE], self.log_ratio(phase[j], one), power)
+            own = widening * pooled[j] * rough_exp2(power) * (one + splat(self.rule.few_rows) / larger(rows[j], one))
+            if tick.now[self.row.unusual] > 0:
+                own *= (<const vec*>(state + self.at.gap_ratio))[j]
+            (<vec*>(tick.now + self.at.issued_recent))[j] = recent
+            (<vec*>(tick.now + self.at.issued_scale))[j] = below[j] = above[j] = own
+            if self.takes_stated:
+                below[j] = self.blend(own, stated[j], terms[STATED])
+                above[j] = self.blend(own, stated[width + j], terms[STATED])
+            below[j] = where_above((<const vec*>(state + self.at.sign))[j], zero, below[j], -below[j])
+            if tick.gappy:
+                above[j] = unless_gap(sizes[j], above[j], splat(NAN))
+
+    cdef inline void read_stated(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+        cdef const double* given = locate(&block.call.stated, block, tick)
+        cdef double* stated = tick.now + self.at.issued_stated
+        cdef Py_ssize_t side
+        if given == NULL:
+            fill(stated, NAN, 2 * s.nodes_padded)
+            return
+        for side in range(2):
+            read_nodes(
+                s, self.order, stated + side * s.nodes_padded, given + side * (s.k + s.m),
+                block.scratch + self.room.reordered,
+            )
+
+    cdef const double* lean_on_levels(self, const Block* block, const double* sizes) noexcept nogil:
+        """Each node's usual residual, mixed with what its level's would be at its size while it has few rows."""
+        cdef const double* usual = block.state + self.at.usual
+        cdef const double* usual_size = block.state + self.at.size
+        cdef const double* rows = block.state + self.at.rows
+        cdef double* pooled = block.scratch + self.room.usual
+        cdef double count, total, total_size, size, guess, weight, floor = self.rule.ratio_floor ** 2
+        cdef Py_ssize_t level, place, j
+        for level in range(self.levels):
+            count = total = total_size = 0
+            for place in range(self.to_levels.starts[level], self.to_levels.starts[level + 1]):
+                j = self.to_levels.columns[place]
+                count, total, total_size = count + (rows[j] > 0), total + usual[j], total_size + usual_size[j]
+            for place in range(self.to_levels.starts[level], self.to_levels.starts[level + 1]):
+                j = self.to_levels.columns[place]
+                size = usual_size[j] if usual_size[j] > 0 else sizes[j]
+                guess = total * (size / total_size + floor / count) if total_size > 0 else total / count
+                weight = max(1 - rows[j] / self.rule.pooled_rows, 0)
+                pooled[j] = (rows[j] * usual[j] + weight * guess) / (rows[j] + weight)
+        return pooled
+
+
+cdef inline void sort(double* knots) noexcept nogil:
+    """By insertion, since they seldom cross."""
+    cdef Py_ssize_t i, j
+    for i in range(1, KNOTS):
+        j = i
+        while j and knots[j] < knots[j - 1]:
+            knots[j - 1], knots[j] = knots[j], knots[j - 1]
+            j -= 1

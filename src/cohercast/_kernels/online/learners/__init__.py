@@ -1,0 +1,1 @@
+"""Stages that decide the leaves' corrections."""

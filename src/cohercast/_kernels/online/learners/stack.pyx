@@ -1,0 +1,150 @@
+"""Averages the candidates, with the weights w that minimise rate w' G w + KL(w, prior).
+
+G is the Gram matrix of their past errors, so candidates whose errors offset each other are used together. The last
+candidate is the anchor: where the inputs are unlike those that the ridges have seen, the others fade to it.
+"""
+
+cimport cython
+from libc.math cimport exp, sqrt
+
+from cohercast._kernels.linalg.vectors cimport apply
+from cohercast._kernels.online.stage cimport PREDICT, Block, Shape, Stage, Tick
+from cohercast._kernels.platform.lanes cimport LANES, lane_sum, splat, vec, where_above
+from cohercast._kernels.platform.members cimport fused
+
+
+cdef enum:
+    STEADY, QUICK  # the two ridges come first
+    MOST = 4
+
+
+cdef struct Rules:
+    double forgetting, rate
+    double largest_loss  # a row is weighted down until no candidate's loss, in usual ones, is above this
+    double farthest, farthest_quick  # the distances beyond which all candidates fade, and the quick ridge does more so
+    double lowest_score  # so that a candidate can come back
+
+
+cdef struct State:
+    Py_ssize_t gram, scores, weights, latest_shares
+
+
+@cython.final
+cdef class Stack(Stage):
+    cdef Rules rule
+    cdef State at
+    cdef const double* prior
+    cdef Py_ssize_t count, update_every, errors
+
+    def __init__(self, model, part):
+        super().__init__(model, part)
+        self.rule, self.at, self.prior = part.constants, model.offsets(part), <double*>self.keep(part.constants["prior"])
+        self.count, self.update_every = model.candidates.count, model.settings.update_every
+        self.errors = model.scratch(self.count * self.shape.nodes_padded)
+
+    cdef void run(self, const Block* block) noexcept nogil:
+        if self.count == MOST:
+            self.advance(self.shape, block, MOST)
+        else:
+            self.advance(self.shape, block, QUICK + 1)
+
+    cdef inline void advance(self, Shape s, const Block* block, Py_ssize_t count) noexcept nogil:
+        cdef Py_ssize_t i
+        for i in range(block.count):
+            if block.ticks[i].learns:
+                self.learn(s, block, &block.ticks[i], count)
+                self.reweigh(block.state, count)
+            if block.ticks[i].issued:
+                self.mix(s, block, &block.ticks[i], count)
+
+    cdef inline void find_trust(self, const double* slot, double* trust, Py_ssize_t count) noexcept nogil:
+        cdef const double* distances = slot + self.row.distances
+        cdef Py_ssize_t c
+        for c in range(count):
+            trust[c] = self.rule.farthest / max(distances[STEADY], self.rule.farthest)
+        trust[QUICK] *= sqrt(self.rule.farthest_quick / max(distances[QUICK], self.rule.farthest_quick))
+
+    cdef inline void learn(self, Shape s, const Block* block, const Tick* tick, Py_ssize_t count) noexcept nogil:
+        cdef Py_ssize_t c, d, j, width = s.m_padded // LANES, nodes = s.nodes_padded // LANES
+        cdef const vec* candidates = <const vec*>(tick.due + self.row.candidates)
+        cdef vec* errors = <vec*>(block.scratch + self.errors)
+        cdef vec* leaves = errors + s.k_padded // LANES
+        cdef double* gram = block.state + self.at.gram
+        cdef double[MOST] trust
+        cdef double[MOST][MOST] losses
+        cdef vec[MOST][MOST] sums
+        cdef vec anchor, left, error
+        cdef double weight, largest = self.rule.largest_loss
+        self.find_trust(tick.due, trust, count)
+        for j in range(width):
+            anchor = candidates[(count - 1) * width + j]
+            left = (<const vec*>(tick.error + s.k_padded))[j] - anchor
+            for c in range(count):
+                error = fused(trust[c], anchor - candidates[c * width + j], left)
+                if tick.unanswered_somewhere:
+                    error = where_above((<const vec*>(tick.known + s.k_padded))[j], splat(0), error, splat(0))
+                leaves[c * nodes + j] = error
+        for c in range(count):
+            apply(&self.aggregate, <double*>(leaves + c * nodes), s.m_padded, <double*>(errors + c * nodes), s.k_padded)
+            for d in range(c + 1):
+                sums[c][d] = splat(0)
+        for j in range(nodes):
+            for c in range(count):
+                error = (<const vec*>tick.node_weights)[j] * errors[c * nodes + j]
+                for d in range(c + 1):
+                    sums[c][d] = fused(error, errors[d * nodes + j], sums[c][d])
+        for c in range(count):
+            for d in range(c + 1):
+                losses[c][d] = losses[d][c] = lane_sum(sums[c][d])
+            largest = max(largest, losses[c][c])
+        # Forecasts that are pending together repeat each other's errors.
+        weight = self.rule.rate * self.rule.largest_loss / (largest * max(tick.notes.pending / self.update_every, 1))
+        for c in range(count):
+            for d in range(count):
+                gram[c * count + d] = self.rule.forgetting * gram[c * count + d] + weight * losses[c][d]
+
+    cdef inline void reweigh(self, double* state, Py_ssize_t count) noexcept nogil:
+        """One damped step toward the optimum, at which log(w / prior) = -2 G w plus a constant."""
+        cdef const double* gram = state + self.at.gram
+        cdef double* scores = state + self.at.scores
+        cdef double* weights = state + self.at.weights
+        cdef double[MOST] slopes
+        cdef double step, curvature = 0, best = -1e300, total = 0
+        cdef Py_ssize_t c, d
+        for c in range(count):
+            slopes[c] = 0
+            for d in range(count):
+                slopes[c] += gram[c * count + d] * weights[d]
+            curvature += weights[c] * (gram[c * count + c] - slopes[c])
+        step = 1 / (1 + 2 * max(curvature, 0))
+        for c in range(count):
+            scores[c] -= step * (2 * slopes[c] + scores[c])
+            best = max(best, scores[c])
+        for c in range(count):
+            scores[c] = max(scores[c] - best, self.rule.lowest_score)
+            weights[c] = self.prior[c] * exp(scores[c])
+            total += weights[c]
+        for c in range(count):
+            weights[c] *= 1 / total
+
+    cdef inline void mix(self, Shape s, const Block* block, const Tick* tick, Py_ssize_t count) noexcept nogil:
+        cdef Py_ssize_t c, j, last = count - 1, width = s.m_padded // LANES
+        cdef const vec* candidates = <const vec*>(tick.now + self.row.candidates)
+        cdef double[MOST] shares
+        cdef double leverage = 0
+        cdef vec total
+        self.find_trust(tick.now, shares, count)
+        shares[last] = 1
+        for c in range(last):
+            shares[c] *= block.state[self.at.weights + c]
+            shares[last] -= shares[c]
+        for j in range(width):
+            total = shares[last] * candidates[last * width + j]
+            for c in range(last):
+                total = fused(shares[c], candidates[c * width + j], total)
+            (<vec*>(tick.now + self.row.correction))[j] = total
+        for c in range(count):
+            leverage += shares[c] * shares[c] * tick.now[self.row.leverages + c]
+            if block.call.mode != PREDICT:
+                block.state[self.at.latest_shares + c] = shares[c]
+        tick.now[self.row.leverage] = leverage

@@ -1,0 +1,1 @@
+"""What depends on the processor or the operating system."""

@@ -3,6 +3,7 @@
 Holding a node fixed, or a leaf at zero, is one more row of C, so all of them share this solver.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import scipy.sparse
 
 from cohercast._checks import DENSE_LIMIT, Floats, Integers, refuse_dense
 from cohercast.hierarchy import Hierarchy
+from cohercast.hierarchy.structure import Name, as_name
 from cohercast.reconciliation.covariance import Covariance
 from cohercast.reconciliation.systems import DenseSystem, factorise, pivoted_cholesky, weighted_gram
 
@@ -130,6 +132,20 @@ class Projection:
             left = z.T * weight**0.5  # for many forecasts, the weights are the smaller product
             correction += left @ (self._low_rank @ factor) if len(left) > len(z) else left @ self._low_rank @ factor
         return correction
+
+
+def fixed_positions(fixed: Iterable[Name] | None, hierarchy: Hierarchy) -> Integers:
+    if fixed is None:
+        return np.zeros(0, np.intp)
+    position = {node: i for i, node in enumerate(hierarchy.nodes)}
+    listed = [fixed] if isinstance(fixed, str | int) else list(fixed)
+    if any(isinstance(name, bool | np.bool_) for name in listed):
+        raise TypeError("fixed takes the names of nodes, not a mask")
+    names = dict.fromkeys(map(as_name, listed))
+    for name in names:
+        if name not in position:
+            raise ValueError(f"fixed lists {name!r}, which is not the name of a node, such as {hierarchy.nodes[0]!r}")
+    return np.array([position[name] for name in names], np.intp)
 
 
 def independent(hierarchy: Hierarchy, nodes: Integers) -> Integers:

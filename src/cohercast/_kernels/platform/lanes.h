@@ -157,10 +157,13 @@ HELPER int any_above(vec a, vec b) { return lanes_above(a, b) != 0; }
 HELPER vec pick_lanes(unsigned bits, vec yes, vec no) {
 #if LANES == 8
     return _mm512_mask_blend_pd(bits, no, yes);
+#elif LANES == 1
+    return bits & 1 ? yes : no;
 #else
-#define ITEM(i) bits >> i & 1
-    return where_above((vec){EACH_LANE(ITEM)}, splat(0), yes, no);
+#define ITEM(i) -(long long)(bits >> i & 1)
+    vec_bits chosen = {EACH_LANE(ITEM)};
 #undef ITEM
+    return (vec)((chosen & (vec_bits)yes) | (~chosen & (vec_bits)no));
 #endif
 }
 

@@ -13,6 +13,7 @@ from cohercast.reconciliation import covariance
 from cohercast.reconciliation.batch.least_squares import Estimated, Given, Shrunk, Structural
 from cohercast.reconciliation.batch.proportions import RULES, Split
 from cohercast.reconciliation.batch.rules import BottomUp, Method, Options
+from cohercast.reconciliation.projection import fixed_positions
 
 METHODS: dict[str, Callable[[str, Hierarchy, Options], Method]] = {
     "bottom_up": BottomUp,
@@ -48,19 +49,7 @@ def choose(
         require_nonnegative_weights(hierarchy)
     one_of("proportions", proportions, RULES)
     return set_up(
-        name, hierarchy, Options(bool(center), bool(nonnegative), _positions(fixed, hierarchy), proportions, level)
+        name, hierarchy, Options(bool(center), bool(nonnegative), fixed_positions(fixed, hierarchy), proportions, level)
     )
 
 
-def _positions(fixed: Iterable[Name] | None, hierarchy: Hierarchy) -> Integers:
-    if fixed is None:
-        return np.zeros(0, np.intp)
-    position = {node: i for i, node in enumerate(hierarchy.nodes)}
-    listed = [fixed] if isinstance(fixed, str | int) else list(fixed)
-    if any(isinstance(name, bool | np.bool_) for name in listed):
-        raise TypeError("fixed takes the names of nodes, not a mask")
-    names = dict.fromkeys(map(as_name, listed))
-    for name in names:
-        if name not in position:
-            raise ValueError(f"fixed lists {name!r}, which is not the name of a node, such as {hierarchy.nodes[0]!r}")
-    return np.array([position[name] for name in names], np.intp)

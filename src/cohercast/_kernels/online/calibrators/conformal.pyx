@@ -226,7 +226,7 @@ cdef class Conformal(Stage):
         """Move each knot by the share of its level's residuals above it, less the share that should be."""
         cdef const Rules* rule = &self.rule
         cdef const double* z = block.scratch + self.room.residuals
-        cdef vec[KNOT_ROW // 2] tally
+        cdef vec[KNOT_ROW] tally
         cdef vec* knots
         cdef double* moment = block.state + self.at.second_moment
         cdef double* rows = block.state + self.at.knot_rows

@@ -33,12 +33,14 @@ cdef struct State:
 cdef class Stack(Stage):
     cdef Rules rule
     cdef State at
-    cdef const double* prior
+    cdef double[MOST] prior
     cdef Py_ssize_t count, update_every, errors
 
     def __init__(self, model, part):
         super().__init__(model, part)
-        self.rule, self.at, self.prior = part.constants, model.offsets(part), <double*>self.keep(part.constants["prior"])
+        self.rule, self.at = part.constants, model.offsets(part)
+        for c, weight in enumerate(part.constants["prior"][:MOST]):
+            self.prior[c] = weight
         self.count, self.update_every = model.candidates.count, model.settings.update_every
         self.errors = model.scratch(self.count * self.shape.nodes_padded)
 

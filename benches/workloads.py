@@ -18,7 +18,7 @@ import cohercast as cc
 from benches import baselines, synthetic
 from benches.synthetic import DAY
 
-FIXED = {"forgetting": 0.995, "prior": cc.Prior(precision=1.0)}
+FIXED = {"forgetting": 0.995, "prior": cc.Prior(precision=1.0), "intervals": "plain"}
 SHAPES = {
     "7 x 24": lambda: DAY,
     "36 x 24": lambda: cc.Hierarchy.temporal([24, 12, 8, 6, 4, 3, 2, 1]),
@@ -154,7 +154,7 @@ def _():
 
 def fleet(method, members, ticks=64, workers=1, h=DAY, settings=FIXED):
     r, base = cc.OnlineReconciler(h, batch=members, workers=workers, **settings), noise(ticks, members, len(h.nodes))
-    observed = noise(ticks, *r._state.observed_shape)
+    observed = noise(ticks, *r._model.call_shapes[1])
     if method == "run without out=":
         return partial(r.run, base, observed)
     if method == "run":
@@ -167,11 +167,11 @@ def fleet(method, members, ticks=64, workers=1, h=DAY, settings=FIXED):
 def _(method):
     yield Contender("cohercast", fleet(method, 1024), 64 * 1024)
     yield published(200)
-    # Each tick reads 32 doubles and writes 93. `step` also turns over the state and one slot of the queue.
-    model = cc.OnlineReconciler(DAY, batch=1024, **FIXED)._state.models[0]
+    # Each tick reads 32 doubles and writes 62. `step` also turns over the state and one slot of the queue.
+    model = cc.OnlineReconciler(DAY, batch=1024, **FIXED)._model
     stepped = method == "step"
-    streamed = np.zeros((64, 1024 * (32 + model.slot.size if stepped else 125)))
-    kept = np.zeros(1024 * (model.at["missed"] + 93) * stepped)
+    streamed = np.zeros((64, 1024 * (32 + model.slot.size if stepped else 94)))
+    kept = np.zeros(1024 * (model.state.size + 62) * stepped)
 
     def touch():
         for values in streamed:
@@ -360,9 +360,8 @@ def _(nodes):
     else:
         r = cc.OnlineReconciler(h, window=365)
         for t in range(366):  # fills the window without solving for each row
-            r._engine.window_solvers[0][0].learn(
-                h._constraints @ base[t], (outcome[t] - base[t])[-len(h.leaves) :], 1, 1
-            )
+            errors = (outcome[t] - base[t])[-len(h.leaves) :]
+            r._model.window_solver.learn(r._state.of_member(0, 0), h._constraints @ base[t], errors, 1, 1, 1)
         r.run(base[:2], observed[:2])
         yield Contender("one online tick, window=365", partial(r.step, base[2], observed[2]), 1)
 

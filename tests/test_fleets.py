@@ -70,9 +70,10 @@ SHAPES = {
 }
 SETTINGS = [
     {},
-    {"forgetting": 0.99, "prior": cc.Prior(2.0, 0.1), "nonnegative": True},
-    {"forgetting": 0.99, "strength": "mint", "full_covariance": True},
-    {"strength": 3, "prior": "bottom_up", "update_every": 3},
+    {"forgetting": 0.99, "strength": "mint", "full_covariance": True, "nonnegative": True},
+    {"forgetting": 0.99, "prior": cc.Prior(2.0, 0.1), "intervals": "plain"},
+    {"forgetting": 0.99, "strength": 3, "intervals": "plain"},
+    {"forgetting": 0.9, "strength": 3, "prior": "bottom_up", "update_every": 3, "intervals": "plain"},
 ]
 
 
@@ -85,7 +86,7 @@ def test_members_in_lanes_give_a_lone_reconcilers_bits(name, settings, isa):
     early = r.run(base[:333], observed[:333], **{key: values[:333] for key, values in extra.items()})
     r = pickle.loads(pickle.dumps(r))
     late = r.run(base[333:], observed[333:], **{key: values[333:] for key, values in extra.items()})
-    assert r._engine.states[0].shape[1] > 1
+    assert (r._model.group > 1) == ("intervals" in settings)
     assert early.skipped.sum() == 4
     base[:333][early.skipped] = observed[:333][early.skipped] = np.nan
     extra["regressors"][:333][early.skipped] = extra["row_variance"][:333][early.skipped] = 1
@@ -97,10 +98,14 @@ def test_members_in_lanes_give_a_lone_reconcilers_bits(name, settings, isa):
         assert_array_equal(r.weights(member=member).theta, lone.weights().theta)
 
 
-def test_members_in_lanes_observe_issue_and_predict_as_lone_reconcilers_do(isa):
+@pytest.mark.parametrize("settings", [SETTINGS[0], SETTINGS[3]], ids=str)
+def test_members_in_lanes_observe_issue_and_predict_as_lone_reconcilers_do(settings, isa):
     base, observed, _ = troubled_fleet(TREE, 15, 200)
     base = np.stack([base, base[::-1]], axis=2)
-    r, lone = cc.OnlineReconciler(TREE, [1, 3], batch=15), [cc.OnlineReconciler(TREE, [1, 3]) for _ in range(15)]
+    r, lone = (
+        cc.OnlineReconciler(TREE, [1, 3], batch=15, **settings),
+        [cc.OnlineReconciler(TREE, [1, 3], **settings) for _ in range(15)],
+    )
     for t in range(200):
         r.observe(observed[t])
         predicted, issued = r.predict(base[t]), r.issue(base[t])

@@ -34,7 +34,7 @@ def test_the_recursion_equals_one_weighted_ridge_solve(prior, window, rng):
         if prior == "given"
         else {"prior": prior, "strength": 2}
     )
-    r = cc.OnlineReconciler(TREE, 3, 0.97, window=window, **settings)
+    r = cc.OnlineReconciler(TREE, 3, 0.97, window=window, intervals="plain", **settings)
     f = r.run(base, observed, regressors=extra, row_variance=u)
     theta, psi = twins.one_shot(TREE, base[:-3], outcome[:-3], 0.97, regressors=extra[:-3], u=u[:-3], **settings)
     assert_close(f.mean[-1], twins.corrected(TREE, base[-1], theta, extra[-1]), 1e-11)
@@ -140,7 +140,7 @@ def test_quantiles_are_students_and_tails_follow_the_errors(rng):
 
 def test_full_covariance_is_coherent_and_samples_follow_it():
     base, observed, outcome = stream(TREE, 3000)
-    r = cc.OnlineReconciler(TREE, forgetting=1, strength=1, full_covariance=True)
+    r = cc.OnlineReconciler(TREE, forgetting=1, strength=1, full_covariance=True, intervals="plain")
     past = r.run(base[:-1], observed[:-1])
     f = r.step(base[-1], observed[-1])
     covariance, samples = f.covariance(), f.sample(100_000, rng=1)
@@ -186,7 +186,9 @@ def test_general_constraints_hold_in_the_callers_order():
     base, observed, _ = stream(h, 50)
     order = [1, 3, 0, 2, 4]
     f = cc.OnlineReconciler(h, **FIXED).run(base, observed)
-    plain = cc.OnlineReconciler(cc.Hierarchy.from_matrix(h.aggregation_matrix), **FIXED).run(base[:, order], observed)
+    plain = cc.OnlineReconciler(
+        cc.Hierarchy.from_matrix(h.aggregation_matrix, levels=np.take(h.level_labels, order)), **FIXED
+    ).run(base[:, order], observed)
     assert_array_equal(f.variance[:, order], plain.variance)
     assert_allclose(f.mean @ matrix.T, 0, atol=1e-12)
 

@@ -29,7 +29,7 @@ def test_an_exact_leaf_does_not_move(settings):
     base[:, 4] = outcome[:, 4]
     f = cc.OnlineReconciler(TREE, **settings).run(base, observed)
     assert_coherent(TREE, f.mean)
-    assert_allclose(f.mean[:, 4], base[:, 4], rtol=1e-12)
+    assert_allclose(f.mean[1:, 4], base[1:, 4], rtol=1e-12)  # from the first outcome on
 
 
 @each_setting
@@ -69,7 +69,7 @@ def test_the_unit_does_not_matter(settings, unit):
 
 
 def test_float32_input_is_added_in_float64():
-    assert cc.OnlineReconciler(PAIR).step(np.float32([0, 2**24, 1]), None).mean[0] == 2**24 + 1
+    assert cc.OnlineReconciler(PAIR).step(np.float32([np.nan, 2**24, 1]), None).mean[0] == 2**24 + 1
 
 
 @pytest.mark.parametrize("settings", [{"strength": 1}, {"prior": cc.Prior(0.0)}, {}], ids=str)
@@ -216,7 +216,7 @@ def test_bad_settings_are_named(h, settings, message):
 
 def test_a_state_too_large_to_be_dense_asks_for_a_window():
     with pytest.raises(ValueError, match=r"GiB.*set window="):
-        cc.OnlineReconciler(retail(3049))
+        cc.OnlineReconciler(retail(3049), **FIXED)
 
 
 def coverage_of(f, outcome, level=0.9):

@@ -92,9 +92,8 @@ def test_states_with_a_valid_checksum_and_false_contents(tmp_path_factory, name,
     path = tmp_path_factory.getbasetemp() / "forged.state"
     path.write_bytes(body + hashlib.sha256(body).digest())
     if (r := read_or_refuse(cc.OnlineReconciler.load, path)) and not r.settings.window:
-        shape = (9, *r._state.base_shape)
-        f = r.run(np.ones(shape), np.ones((9, *r._state.observed_shape)), regressors=np.ones((9, r._state.regressors)))
-        assert f.mean.shape == shape
+        base, observed, regressors = (np.ones((9, *shape)) for shape in r._model.call_shapes)
+        assert r.run(base, observed, regressors=regressors).quantile(0.9).shape == base.shape
 
 
 @settings(max_examples=150, deadline=10_000)

@@ -53,7 +53,7 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
     damaged += [
         (content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :], "altered") for at in range(24, len(content), 97)
     ]
-    damaged += [(content[:16] + b"\2" + content[17:], "version 2, newer"), (pickle.dumps([1] * 99), "not a saved")]
+    damaged += [(content[:16] + b"\3" + content[17:], "version 3, newer"), (pickle.dumps([1] * 99), "not a saved")]
     for bad, message in damaged:
         path.write_bytes(bad)
         with pytest.raises(ValueError, match=message):

@@ -133,14 +133,6 @@ def _from_archive(archive: zipfile.ZipFile) -> tuple[Memory, Options]:
     return memory, Options(**options | {"timing": Timing(**options["timing"])})
 
 
-def _member(fleet: OnlineReconciler, i: int) -> OnlineReconciler:
-    settings: Any = vars(fleet.settings) | {"batch": None}
-    lone = OnlineReconciler(fleet.hierarchy, **settings)
-    lone._state.restore({name: values[i : i + 1] for name, values in fleet._state.export().items()})
-    lone._engine.position = fleet._engine.position
-    return lone
-
-
 def _from_version_1(fleet: OnlineReconciler, progress: Mapping[str, Any]) -> tuple[Memory, Options]:
     """One member a model, just after the last cutoff. Its step of time stays, since its horizons count in that."""
     models, horizon, hierarchy = list(map(str, progress["models"])), progress["horizon"], fleet.hierarchy
@@ -157,7 +149,7 @@ def _from_version_1(fleet: OnlineReconciler, progress: Mapping[str, Any]) -> tup
     memory = Memory(
         hierarchy,
         checkpoint=int(cutoffs[-1]),
-        learners={Key(model): Learner.of(_member(fleet, i)) for i, model in enumerate(models)},
+        learners={Key(model): Learner.of(fleet.member(i)) for i, model in enumerate(models)},
         actuals=Panel([str(leaf) for leaf in hierarchy.leaves], due, due, {TARGET: values.reshape(len(due), -1)}),
         sums=Panel(models, cutoffs, cutoffs, {SUM: np.full((len(cutoffs), len(models)), np.nan)}),
         roles={model: (model, None) for model in models},

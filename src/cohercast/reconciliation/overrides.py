@@ -25,7 +25,11 @@ def held(hierarchy: Hierarchy, mean: Floats, variance: Floats, wanted: Floats, n
         own = targets[rows][:, leaf_at]
         leaves = np.where(np.isnan(own), result[rows][:, leaf_at], own)
         moved = _moved(
-            leaves, _give(variances[rows][:, leaf_at], np.isnan(own)), sums, targets[rows][:, aggregate_at[used]], nonnegative
+            leaves,
+            _give(variances[rows][:, leaf_at], np.isnan(own)),
+            sums,
+            targets[rows][:, aggregate_at[used]],
+            nonnegative,
         )
         result[rows] = hierarchy.aggregate(moved)
     scale = np.fmax.reduce(np.abs(result[changed]), axis=1, keepdims=True)
@@ -67,5 +71,7 @@ def _moved(leaves: Floats, give: Floats, sums: Floats, totals: Floats, nonnegati
     while nonnegative and (stopped := (moved < 0) & (give > 0)).any():
         leaves, give = np.where(stopped, 0, leaves), np.where(stopped, 0, give)
         moved = solve(leaves, give)
-    fails = (np.abs(short_of(moved)) > _ROUNDING * np.abs(np.nan_to_num(totals)).max(1, keepdims=True, initial=0)).any(1)
+    fails = (np.abs(short_of(moved)) > _ROUNDING * np.abs(np.nan_to_num(totals)).max(1, keepdims=True, initial=0)).any(
+        1
+    )
     return np.where(fails[:, None], unbounded, moved)

@@ -27,7 +27,9 @@ def leaf_root(hierarchy: Hierarchy, products: Floats, variances: Floats) -> Floa
     refuse_dense(f"matching the variances of {len(variances):,} nodes", len(variances) ** 2, "use variance or quantile")
     deviations = np.sqrt(variances[hierarchy.leaf_positions])
     values, vectors = np.linalg.eigh(covariance_from(products, np.ones(len(products))))
-    root = np.nan_to_num(deviations)[:, None] * vectors * np.sqrt(np.maximum(values, 0) + _INDEPENDENT_ROWS / len(values))
+    root = (
+        np.nan_to_num(deviations)[:, None] * vectors * np.sqrt(np.maximum(values, 0) + _INDEPENDENT_ROWS / len(values))
+    )
     summing = hierarchy.summing_matrix
     matched = np.flatnonzero((variances > 0) & (np.linalg.norm(summing @ root, axis=1) > 0))
     summing, wanted = summing[matched], np.log(variances[matched])

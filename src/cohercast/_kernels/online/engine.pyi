@@ -4,16 +4,13 @@ from typing import Any
 from cohercast._checks import Floats
 
 MODES: dict[str, int]
-PRIORS: dict[str, int]
 
 class Engine:
     states: list[Floats]
     queues: list[Floats]
-    window_solvers: list[list[Any]]
     position: tuple[int, bool, bool]
-    def __init__(
-        self, models: Sequence[object], shapes: tuple[tuple[int, ...], ...], members: int, workers: int, kernel: int
-    ) -> None: ...
+    handle: object
+    def __init__(self, model: object) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *error: object) -> None: ...
     def advance(
@@ -24,5 +21,8 @@ class Engine:
         observed: object,
         regressors: object,
         row_variance: object,
+        stated: object,
         out: tuple[Any, ...] | None,
     ) -> tuple[Any, ...] | None: ...
+
+def scratch_offset(sizes: Sequence[int], group: int) -> int: ...

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from cohercast._checks import Integers, one_of
+from cohercast._checks import one_of
 from cohercast.hierarchy.core import Hierarchy, require_hierarchy, require_nonnegative_weights
-from cohercast.hierarchy.structure import Name, as_name
+from cohercast.hierarchy.structure import Name
 from cohercast.reconciliation import covariance
 from cohercast.reconciliation.batch.least_squares import Estimated, Given, Shrunk, Structural
 from cohercast.reconciliation.batch.proportions import RULES, Split
@@ -51,5 +50,3 @@ def choose(
     return set_up(
         name, hierarchy, Options(bool(center), bool(nonnegative), fixed_positions(fixed, hierarchy), proportions, level)
     )
-
-

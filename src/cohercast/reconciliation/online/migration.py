@@ -35,7 +35,10 @@ _RENAMED = {
 
 
 def from_version_1(
-    model: Model, position: tuple[int, bool, bool], listed: Mapping[str, tuple[int, ...]], array: Callable[[str], Floats]
+    model: Model,
+    position: tuple[int, bool, bool],
+    listed: Mapping[str, tuple[int, ...]],
+    array: Callable[[str], Floats],
 ) -> State:
     wanted = shapes(model)
     for h, delay in enumerate(model.delays):  # which bounds the memory by the file's own size

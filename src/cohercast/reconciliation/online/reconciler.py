@@ -84,7 +84,7 @@ class OnlineReconciler:
     array([9.57, 4.28, 5.28])
     >>> f = r.step(base=[11.0, 4.5, 5.5], observed=[4.4, 5.5])  # the first forecast's outcome
     >>> f.mean.round(2)
-    array([10.94,  4.89,  6.05])
+    array([10.93,  4.92,  6.01])
     """
 
     def __init__(
@@ -200,7 +200,12 @@ class OnlineReconciler:
         return self._advance(_ISSUE, False, base, None, regressors, row_variance, base_quantiles, out)
 
     def predict(
-        self, base: ArrayLike, *, regressors: ArrayLike | None = None, row_variance: ArrayLike | None = None, base_quantiles: Quantiles = None
+        self,
+        base: ArrayLike,
+        *,
+        regressors: ArrayLike | None = None,
+        row_variance: ArrayLike | None = None,
+        base_quantiles: Quantiles = None,
     ) -> Forecast:
         """Reconcile with the current weights, changing nothing. `base` may have a first axis of many rows."""
         many = np.ndim(base) > len(self._model.call_shapes[0])

@@ -141,7 +141,10 @@ class Snapshot:
             if model.settings.window is None:
                 self._data_weight, rows = float(self._read("mint/data_weight")), self._read("learner/rows")
             else:
-                self._data_weight, rows = model.window_solver.data_weight(state), model.window_solver.held(state)[2].sum(1)
+                self._data_weight, rows = (
+                    model.window_solver.data_weight(state),
+                    model.window_solver.held(state)[2].sum(1),
+                )
             self._strengths = np.where(self._is_ridge, (1 - self._data_weight) * rows[self._systems["factor"]], 1)
 
     def tuning(self) -> Tuning:

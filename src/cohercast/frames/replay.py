@@ -117,7 +117,7 @@ class Replay:
             settings["fixed"] = [node for node in settings["fixed"] if str(node) not in self.memory.retired]
         reconciler = OnlineReconciler(layout.hierarchy, **settings)
         if (residuals := self.memory.residuals.get(key)) is not None:
-            reconciler.warm_start(residuals.with_names(layout.nodes).columns[key.model])  # type: ignore[attr-defined]
+            reconciler.warm_start(residuals.with_names(layout.nodes).columns[key.model])
         return reconciler
 
     def observed(self, columns: Any, first: int, stop: int) -> Floats:
@@ -190,7 +190,7 @@ class _Walk:
     def follow_hierarchy(self) -> None:
         if (epoch := int(np.searchsorted(self._replay.switches, self.now, side="right"))) > self._epoch:
             self._use(epoch)
-            self.reconciler = self.reconciler.with_hierarchy(self._layout.hierarchy)  # type: ignore[attr-defined]
+            self.reconciler = self.reconciler.with_hierarchy(self._layout.hierarchy)
 
     def go_to(self, stop: int) -> None:
         if stop == self.now:

@@ -148,7 +148,7 @@ class Update:
         def take(piece: Piece) -> None:
             model, forecast = piece.key.model, piece.forecast
             if held and not np.isnan(values := piece.gather(held[model], first)).all():
-                forecast = forecast.overridden(values)  # type: ignore[attr-defined]
+                forecast = forecast.overridden(values)
             for suffix, target in results[model].items():
                 piece.scatter(forecast.quantile(suffixes[suffix]) if suffix else forecast.mean, target, first)
             if watch is not None:

@@ -22,7 +22,8 @@ def leaf_root(hierarchy: Hierarchy, products: Floats, variances: Floats) -> Floa
     """R, such that R R' is the leaves' covariance; its rows are NaN where their variances are.
 
     It starts from the leaves' correlations, and takes damped Gauss-Newton steps on the nodes' log variances. Scaling R
-    by exp(sum of mu[j] b[j] b[j]' / 2), with b[j] node j's unit row of S R, adds sum of mu[j] (b[i]' b[j])^2 to node i's.
+    by exp(sum of mu[j] b[j] b[j]' / 2), b[j] being node j's unit row of S R, adds sum of mu[j] (b[i]' b[j])^2 to
+    node i's.
     """
     refuse_dense(f"matching the variances of {len(variances):,} nodes", len(variances) ** 2, "use variance or quantile")
     deviations = np.sqrt(variances[hierarchy.leaf_positions])

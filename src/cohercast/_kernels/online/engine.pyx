@@ -36,8 +36,8 @@ cdef inline void run_groups(Engine engine, const Job* job, Py_ssize_t worker, Py
     cdef Block block
     if job.pieces > 1:
         first_group, last_group = engine.groups * piece // job.pieces, engine.groups * (piece + 1) // job.pieces
-    block.call, block.ticks, block.scratch = job.call, engine.workspaces[worker].ticks, engine.workspaces[worker].scratch
-    block.callers_mode = flush_subnormals()
+    block.ticks, block.scratch = engine.workspaces[worker].ticks, engine.workspaces[worker].scratch
+    block.call, block.callers_mode = job.call, flush_subnormals()
     for h in range(engine.horizons):
         block.horizon, block.delay = h, engine.rings[h].delay
         for group in range(first_group, last_group):

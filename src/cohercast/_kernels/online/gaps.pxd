@@ -36,7 +36,9 @@ cdef inline real split_gaps(real* values, real* missing, Py_ssize_t padded) noex
     return node_sum(gaps)
 
 
-cdef inline void mark_unknown_outcomes(Shape s, const Gaps* gaps, real* state, Tick* tick, real* missing) noexcept nogil:
+cdef inline void mark_unknown_outcomes(
+    Shape s, const Gaps* gaps, real* state, Tick* tick, real* missing
+) noexcept nogil:
     """Zero the leaves' missing errors, fill `known`, and settle who is answered.
 
     Reconciled leaves' errors offset each other, so a partial sum tends to overstate an aggregate's.

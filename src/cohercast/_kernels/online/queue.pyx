@@ -169,11 +169,13 @@ cdef inline void advance_window(Shape s, real* recent, const real* observed) noe
     """Move each series' last `period` observations on by one."""
     cdef vec* window = <vec*>recent
     cdef Py_ssize_t j, series = 0, end = s.period - 1, last = s.m_padded // WIDTH - 1
+    cdef real newest
     for j in range(last):
         window[j] = next_nodes(window[j], window[j + 1])
     window[last] = next_nodes(window[last], splat(0))
     while end < s.m:
-        window[end // WIDTH] = with_node(window[end // WIDTH], end % WIDTH, each(NAN) if observed == NULL else observed[series])
+        newest = each(NAN) if observed == NULL else observed[series]
+        window[end // WIDTH] = with_node(window[end // WIDTH], end % WIDTH, newest)
         series, end = series + 1, end + s.period
 
 

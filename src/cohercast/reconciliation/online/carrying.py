@@ -40,7 +40,7 @@ def _by_labels(values: Floats, old: Field, new: Field) -> Floats:
         targets.append([i for i, label in enumerate(after.labels) if label in place])
         sources.append([place[after.labels[i]] for i in targets[-1]])
     result = np.full((*lead, *new.shape), new.initial, float)
-    result[(..., *np.ix_(*targets))] = values[(..., *np.ix_(*sources))]
+    result[..., *np.ix_(*targets)] = values[..., *np.ix_(*sources)]  # type: ignore[index, arg-type]
     return result
 
 

@@ -102,7 +102,7 @@ def _stated_scales(model: Model, base: Floats, quantiles: Any, many: bool, clock
             expected[int(p > 0.5)] += abs(t4_quantile(p)) * known
     scales = np.divide(distances, expected, out=np.full(distances.shape, np.nan), where=expected > 0)
     scales = np.where(np.isnan(scales), scales[::-1], scales)
-    return np.stack(np.where(np.isinf(scales), np.inf, np.clip(scales, 0, LARGEST_VALUE)), axis=-2)
+    return np.stack(list(np.where(np.isinf(scales), np.inf, np.clip(scales, 0, LARGEST_VALUE))), axis=-2)
 
 
 def _shape(many: bool, shape: tuple[int, ...]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,8 @@ class Axis(NamedTuple):
 
     @property
     def places(self) -> Integers:
-        return np.r_[: self.split, self.second : self.second + len(self.labels) - self.split]
+        places: Integers = np.r_[: self.split, self.second : self.second + len(self.labels) - self.split]
+        return places
 
     @property
     def unpadded(self) -> "Axis":
@@ -87,7 +88,7 @@ class Record:
         self.view(memory, name)[index] = values
 
     @staticmethod
-    def _index(field: Field) -> tuple[object, ...]:
+    def _index(field: Field) -> Any:
         split = [axis.places for axis in field.axes if axis.second != axis.split]  # they come last
         whole = (slice(len(axis.labels)) for axis in field.axes[: len(field.axes) - len(split)])
         return (..., *whole, *np.ix_(*split))

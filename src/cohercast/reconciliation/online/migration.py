@@ -42,10 +42,11 @@ def from_version_1(
 ) -> State:
     wanted = shapes(model)
     for h, delay in enumerate(model.delays):  # which bounds the memory by the file's own size
-        sizes = {"queue/base": (delay, model.k + model.m), "rows/errors": (model.settings.window, model.m)}
+        sizes: dict[str, tuple[int, ...]] = {"queue/base": (delay, model.k + model.m)}
         if model.settings.window is None:
             sizes["state/cross"] = (len(model.candidates.forgetting), model.p, model.m + model.p)
-            del sizes["rows/errors"]
+        else:
+            sizes["rows/errors"] = (model.settings.window, model.m)
         if any(listed.get(f"{h}/{name}") != (model.members, *shape) for name, shape in sizes.items()):
             raise ValueError("its arrays do not match its settings")
     state = State(model, position)

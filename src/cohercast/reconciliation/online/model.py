@@ -67,13 +67,7 @@ class Model:
         }
         self.reader = self.parts["calibrator"].reader
         self.candidates = Candidates(settings, self.parts["learner"].constants, hierarchy.period, m)
-        self.state, self.slot = (
-            Record(
-                {f"{part.name}/{name}": field for part in self.parts.values() for name, field in fields(part).items()},
-                self.unit,
-            )
-            for fields in (lambda part: part.state, lambda part: part.pending)
-        )
+        self.state, self.slot = self._record("state"), self._record("pending")
         self.scratch_sizes: list[int] = []
         if settings.full_covariance:
             refuse_dense(f"the full covariance of {m:,} leaves", m * m, "leave full_covariance off")
@@ -106,6 +100,10 @@ class Model:
         offset: int = scratch_offset(self.scratch_sizes, self.group)
         self.scratch_sizes.append(size)
         return offset
+
+    def _record(self, kind: str) -> Record:
+        named = ((part.name, getattr(part, kind)) for part in self.parts.values())
+        return Record({f"{part}/{name}": field for part, fields in named for name, field in fields.items()}, self.unit)
 
     def _refuse_total(self) -> None:
         each = sum(self.state.size + (delay + self.block) * self.slot.size for delay in self.delays)
@@ -210,7 +208,7 @@ class Model:
     def row_starts(self) -> Positions:
         """After the matrix comes its right-hand side; the solver's blocks may overrun into one spare row."""
         starts = packed_start(np.arange(self.p + 1), self.unit)
-        return np.r_[starts, [self.packed + padded(self.p, self.unit)] * 4].astype(np.intc)
+        return np.append(starts, [self.packed + padded(self.p, self.unit)] * 4).astype(np.intc)
 
     @property
     def overlaps(self) -> tuple[Operator, Positions, Positions]:

@@ -1,4 +1,4 @@
-"""The saved form of a reconciler. docs/formats.md specifies it. Arrays pass one at a time, so that none is held twice."""
+"""The saved form of a reconciler. docs/formats.md specifies it. Arrays pass one at a time, to save memory."""
 
 import hashlib
 import io

@@ -79,4 +79,4 @@ class State:
 
     def _slots(self, h: int) -> Integers:
         clock = self.engine.position[0]
-        return np.arange(clock - self.model.delays[h], clock) % self.engine.queues[h].shape[2]
+        return np.asarray(np.arange(clock - self.model.delays[h], clock) % self.engine.queues[h].shape[2])

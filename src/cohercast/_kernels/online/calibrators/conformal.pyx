@@ -1,9 +1,9 @@
 """The default calibrator: quantile p of a node is mean + scale knot[level, p].
 
 A node's own scale is its mean absolute residual, times learned powers of three ratios to their usual values: its
-recent residuals, its forecast's size, and its residuals at this phase of the season. The scales that a base model states
-for either side are blended in by a learned share. Each level's knots are quantiles of residual over scale: a knot
-rises when outcomes fall above it more often than they should, and falls otherwise.
+recent residuals, its forecast's size, and its residuals at this phase of the season. The scales that a base model
+states for either side are blended in by a learned share. Each level's knots are quantiles of residual over scale: a
+knot rises when outcomes fall above it more often than they should, and falls otherwise.
 """
 
 cimport cython
@@ -264,7 +264,7 @@ cdef class Conformal(Stage):
         cdef double* reordered = block.scratch + self.room.reordered
         cdef double* below = block.scratch + self.room.below
         cdef double* above = block.scratch + self.room.above
-        cdef Py_ssize_t q, level, nodes = s.k + s.m
+        cdef Py_ssize_t level, nodes = s.k + s.m
         if tick.issued:
             self.find_scales(s, block, tick, <vec*>below, <vec*>above)
         else:
@@ -301,7 +301,8 @@ cdef class Conformal(Stage):
             self.read_stated(s, block, tick)
         for j in range(width):
             recent = self.log_ratio((<const vec*>(state + self.at.recent))[j], usual[j])
-            power = fused(terms[RECENT], recent, terms[SIZE] * self.log_ratio(sizes[j], (<vec*>(state + self.at.size))[j]))
+            power = terms[SIZE] * self.log_ratio(sizes[j], (<vec*>(state + self.at.size))[j])
+            power = fused(terms[RECENT], recent, power)
             if phase != NULL:
                 power = fused(terms[PHASE], self.log_ratio(phase[j], one), power)
             own = widening * pooled[j] * rough_exp2(power) * (one + splat(self.rule.few_rows) / larger(rows[j], one))

@@ -41,7 +41,8 @@ cdef class Correlation(Stage):
         for j in range(s.m_padded // LANES):
             size = magnitude(leaves[j])
             usual = where_above(scale[j], zero, scale[j], size)
-            leaves[j] = where_above(size, zero, leaves[j] / larger(usual, size * (1 / self.rule.largest_residual)), zero)
+            leaves[j] /= larger(usual, size * (1 / self.rule.largest_residual))
+            leaves[j] = where_above(size, zero, leaves[j], zero)
             usual += self.rule.scale_gain * (smaller(size, self.rule.largest_residual * usual) - usual)
             scale[j] = where_above(size, zero, usual, scale[j])
         rank_one_update(

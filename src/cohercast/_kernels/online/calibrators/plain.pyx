@@ -53,12 +53,11 @@ cdef class Plain(Stage):
         cdef const vec* rows = <const vec*>(block.state + self.at.rows)
         cdef const Stream* out = &block.call.spread
         cdef vec* result = <vec*>(block.scratch + self.nodes)
+        cdef real* reordered = block.scratch + self.reordered
         cdef real factor = inflation(&self.row, tick.now)
         cdef Py_ssize_t j
         for j in range(s.nodes_padded // WIDTH):
             result[j] = where_above(rows[j], splat(0), factor * variance[j], splat(NAN))
             if tick.gappy:
                 result[j] = unless_gap((<const vec*>tick.mean)[j], result[j], splat(NAN))
-        write_nodes(
-            s, self.order, block, locate(out, block, tick), out.per_member, <real*>result, block.scratch + self.reordered
-        )
+        write_nodes(s, self.order, block, locate(out, block, tick), out.per_member, <real*>result, reordered)

@@ -126,7 +126,8 @@ cdef class KnotReader(Reader):
         cdef Py_ssize_t j, _, nodes = self.nodes
         for _ in range(rows):
             for j in range(nodes):
-                out[j] = (spread[j] ** 2 + spread[nodes + j] ** 2) / 2 * spread[2 * nodes + self.level[j] * TABLE_ROW + KNOTS]
+                out[j] = (spread[j] ** 2 + spread[nodes + j] ** 2) / 2
+                out[j] *= spread[2 * nodes + self.level[j] * TABLE_ROW + KNOTS]
             spread, out = spread + self.width, out + nodes
 
     cdef void tails(self, const double* spread, double* out, Py_ssize_t rows) noexcept nogil:

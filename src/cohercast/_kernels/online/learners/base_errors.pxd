@@ -23,7 +23,7 @@ cdef inline vec count_row(vec* rows, vec weight, vec decay) noexcept nogil:
 
 
 cdef inline vec top_down_variance(vec variance, vec factor) noexcept nogil:
-    """Variances that trust aggregates as OLS does, and yet leave an exact node alone. Model.top_down has the factors."""
+    """These trust aggregates as OLS does, and yet leave an exact node alone. Model.top_down has the factors."""
     return root(variance) * factor
 
 

@@ -29,7 +29,8 @@ cdef class Nonnegative(Stage):
 
     def __init__(self, model, part):
         super().__init__(model, part)
-        self.learner, self.spread, self.most_rounds = model.learner, self.operator(model.spread), part.constants["most_rounds"]
+        self.learner, self.spread = model.learner, self.operator(model.spread)
+        self.most_rounds = part.constants["most_rounds"]
         self.top_down, self.alike = <vec*>self.keep(model.top_down), <vec*>self.keep(model.structural)
         self.proposed = self.row.correction if model.candidates.count > 1 else self.row.candidates
         sizes = dict.fromkeys(("wanted", "moved", "raised"), self.shape.m_padded)
@@ -89,7 +90,9 @@ cdef class Nonnegative(Stage):
                 free_variances[j] = where_above(zero, moved[j], zero, variances[j])
                 raised[j] = where_above(zero, moved[j], -wanted[j], zero)
             apply(&self.aggregate, <double*>raised, s.m_padded, scratch + self.room.x, s.k_padded)
-            self.learner.project(block, scratch + self.room.free_variances, scratch + self.room.x, scratch + self.room.z)
+            self.learner.project(
+                block, scratch + self.room.free_variances, scratch + self.room.x, scratch + self.room.z
+            )
             apply(&self.spread, scratch + self.room.z, s.k, <double*>raised, s.m_padded)
             changed, rounds = False, rounds + 1
             for j in range(s.m_padded // LANES):

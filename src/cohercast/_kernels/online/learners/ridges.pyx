@@ -66,7 +66,8 @@ cdef class Ridges(Learner):
         self.pull = <double*>self.keep(model.padded_columns(model.pull))
         self.mint, self.pulls_by_variance = table.mint, model.settings.prior == "variance"
         overlap, positions, sources = model.overlaps
-        self.spread, self.overlap, self.overlap_entries = self.operator(model.spread), self.operator(overlap), len(sources)
+        self.spread, self.overlap = self.operator(model.spread), self.operator(overlap)
+        self.overlap_entries = len(sources)
         self.overlap_positions, self.overlap_sources = <int*>self.keep(positions), <int*>self.keep(sources)
         self.ticks_together = 1 if model.lapack else max(1, WIDTH // self.count)
         together = self.ticks_together * self.count
@@ -99,7 +100,7 @@ cdef class Ridges(Learner):
                     waiting += self.count
                     if tick.gappy:  # its imputed inputs come from the solution, and a later tick will read them
                         break
-            self.solve(block, waiting)
+            self.solve_systems(block, waiting)
             waiting = 0
             for i in range(first, last):
                 tick = &block.ticks[i]
@@ -112,7 +113,7 @@ cdef class Ridges(Learner):
                     waiting += self.count
             first = last
 
-    cdef void solve(self, const Block* block, Py_ssize_t count) noexcept nogil:
+    cdef void solve_systems(self, const Block* block, Py_ssize_t count) noexcept nogil:
         cdef real* scratch = block.scratch
         solve(
             &self.form, scratch + self.room.solver, scratch + self.room.systems, scratch + self.room.solutions, count,
@@ -301,5 +302,5 @@ cdef class Ridges(Learner):
         self.form_prior(self.shape, block, <const real*>variances, prior)
         copy(system, prior, packed)
         copy(system + packed, <const real*>x, padded)
-        self.solve(block, 1)
+        self.solve_systems(block, 1)
         copy(<real*>z, block.scratch + self.room.solutions, padded)

@@ -94,13 +94,14 @@ def test_each_metric_catches_a_few_ruined_series(metric, rng):
     assert cc.compare(before, summary_of(spread=0.4, width=1.4), metric=metric).passed
 
 
-def test_one_blow_up_is_noted_and_fails_only_if_it_lasts_or_doubles_the_error(rng):
+def test_one_blow_up_among_noisy_series_fails_only_if_it_lasts_or_doubles_the_error(rng):
     once, often, spike = panel(rng), panel(rng, 10, 100), 5.0 * (np.arange(1000) == 7)[:, None]
-    result = cc.compare(once(spread=0), once(spike, spread=0))
+    result = cc.compare(once(), once(spike))
     assert result.passed
     assert "series 7" in result.notes[0]
-    assert "series 7" in worse(once(spread=0), once(20 * spike, spread=0))
-    assert "series 7" in worse(often(), often(spike[:100]))
+    assert "series 7" in worse(once(spread=0), once(spike, spread=0))
+    assert "series 7" in worse(once(), once(20 * spike))
+    assert "series 7" in worse(often(), often(spike[:100] / 4))
 
 
 def test_coverage_is_worse_when_further_from_its_level_either_way(rng):

@@ -26,6 +26,7 @@ _FEWEST_INSTANCES = 20  # in a part that is tested
 _SMALLEST_PART = 0.01  # of the overall error; a part below it is judged against this much
 _LARGE_RISE = math.log(1.5)  # the least that makes one series or stretch an outlier
 _FEWEST_SERIES, _FEWEST_TIMES = 2, 3  # outliers that fail a model, unless they double its loss
+_FAR = 3  # times the rise that makes an outlier, in logarithms
 _LASTING = 8  # instances, over which one series' rise is no accident
 _MOST_LISTED = 10
 
@@ -166,6 +167,7 @@ class Checks:
         usual = self._paired(runs.series, self._loss, "log").losses
         lasting = (each.counts >= _LASTING) & (usual[-1] > usual[:-1].mean(axis=0) + _LARGE_RISE)
         decisive = len(found) >= _FEWEST_SERIES or lasting[list(found)].any() or _doubles(each, list(found))
+        decisive = decisive or _far_out(found)
         for i, number in enumerate(numbers if few and not runs.cells.groups else ()):
             if (own := keys[SERIES] == number).any():
                 arrays = logs[:, own], slopes[own], whole.counts[own], keys[:, own]
@@ -197,7 +199,7 @@ class Checks:
             return np.bincount(stretch, values * whole.counts) / np.bincount(stretch, whole.counts)
 
         found = dict(self._outliers(np.array(list(map(pooled, logs))), _TIMES * self._chance))
-        decisive = len(found) >= _FEWEST_TIMES or _doubles(whole, np.isin(stretch, list(found)))
+        decisive = len(found) >= _FEWEST_TIMES or _doubles(whole, np.isin(stretch, list(found))) or _far_out(found)
         names = {i: self._when(np.flatnonzero(whole.rows)[stretch == i]) for i in found}
         return self._worst([self._judged(names[i], np.full(2, np.nan), found[i]) for i in found], decisive, "times")
 
@@ -236,6 +238,11 @@ class Checks:
             matters = abs(change) > self._tolerance + 1e-9 and not abs(change) <= reach
             verdict = "same" if not matters else "worse" if change > 0 else "better"
             yield row(self._model, f"{percent}% interval", was, now, verdict, change, reach)
+
+
+def _far_out(found: dict[int, Change]) -> bool:
+    """Whether a rise dwarfs what makes an outlier, as it does where the other units hardly changed."""
+    return any(change.estimate > _FAR * change.reach for change in found.values())
 
 
 def _doubles(cells: Cells, chosen: Any) -> bool:

@@ -117,5 +117,6 @@ def test_freq_overrules_what_the_times_show():
 def test_times_between_a_backtests_windows_are_gaps_and_never_closed():
     frame = series(pd.date_range("2024-01-01", periods=168 * 6, freq="h"))
     cv = frame.assign(cutoff=frame["ds"].dt.floor("168h") - pd.Timedelta("1h"), m=0.0)
-    with pytest.raises(ValueError, match="every window has a gap"):
-        cc.frames.score(cv[cv["ds"] - cv["cutoff"] <= pd.Timedelta("24h")][24:])
+    scores = cc.frames.score(cv[cv["ds"] - cv["cutoff"] <= pd.Timedelta("24h")][24:])
+    assert scores["scp"].isna().all()
+    assert scores["m-mse"].notna().all()

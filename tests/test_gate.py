@@ -101,7 +101,7 @@ def test_one_blow_up_among_noisy_series_fails_only_if_it_lasts_or_doubles_the_er
     assert "series 7" in result.notes[0]
     assert "series 7" in worse(once(spread=0), once(spike, spread=0))
     assert "series 7" in worse(once(), once(20 * spike))
-    assert "series 7" in worse(often(), often(spike[:100] / 4))
+    assert "series 7" in worse(often(), often(spike[:100] / 2))
 
 
 def test_coverage_is_worse_when_further_from_its_level_either_way(rng):

@@ -94,7 +94,7 @@ class _Trace:
 
     def __init__(self) -> None:
         self._pieces: dict[Key, list[tuple[Piece, Any, Any, Any]]] = defaultdict(list)
-        self._weights: dict[Key, list[tuple[int, Any]]] = defaultdict(list)
+        self._weights: dict[Key, list[tuple[Any, Any]]] = defaultdict(list)
 
     def add(self, replay: Replay, piece: Piece) -> None:
         key, r = piece.key, piece.reconciler
@@ -106,7 +106,7 @@ class _Trace:
         cutoffs = plain_times(forecasts.cutoffs[piece.rows][first], replay.memory.kind)
         self._pieces[key].append((piece, piece.gather(forecasts.columns[key.model]), replay.outcomes(piece), cutoffs))
         if r.settings.window is None and len(r.hierarchy.nodes) * len(r.hierarchy.leaves) <= _MOST_WEIGHTS:
-            self._weights[key].append((r.ticks, r.weights(horizon=r.settings.horizons[0]).theta))
+            self._weights[key].append((cutoffs[-1], r.weights(horizon=r.settings.horizons[0]).theta))
 
     def page(self) -> str:
         models, weights, horizons, times, delay = {}, {}, {}, {}, 1

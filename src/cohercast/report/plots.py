@@ -139,7 +139,7 @@ def rrmse(table: Table) -> Figure:
 def weights(ticks: ArrayLike, thetas: ArrayLike, inputs: Sequence[Any]) -> Figure:
     """From `Weights.theta` at several ticks, (ticks, inputs, leaves): the inputs that move the leaves' sum most."""
     total = np.sum(thetas, axis=2)
-    figure, axes = _axes("Weights over time", "tick", "weight, summed over the leaves")
+    figure, axes = _axes("Weights over time", "time", "weight, summed over the leaves")
     largest = np.sort(np.argsort(-np.abs(total[len(total) // 2 :]).mean(axis=0))[:_MOST_LINES])
     return _legend(figure, {inputs[i]: axes.plot(ticks, total[:, i])[0] for i in largest})
 

@@ -120,7 +120,8 @@ class _Trace:
                 np.concatenate(outcomes),
             )
             if self._weights[key]:
-                weights[name] = tuple(zip(*self._weights[key], strict=True))
+                when, thetas = zip(*self._weights[key], strict=True)
+                weights[name] = when, thetas
             r, issues = pieces[-1].reconciler, np.concatenate([piece.issues for piece in pieces])
             horizons[name] = r.settings.horizons
             known = issues + max(r.settings.horizons) * r.hierarchy.period + (key.lead or 0)

@@ -55,6 +55,33 @@ def test_keys_that_collide_across_columns_are_qualified_and_unused_categories_ig
     assert len(Hierarchy.from_keys(keys, ["shop", "item"]).leaves) == 3
 
 
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame, pa.table, lambda k: pd.DataFrame(k).convert_dtypes()])
+@pytest.mark.parametrize("levels", [[["region"], ["region", "shop"]], ["region", "shop"]])
+def test_a_region_without_shops_is_a_leaf(kind, levels):
+    h = Hierarchy.from_keys(kind({"region": ["A", "B", "A", "C", "B"], "shop": [1, None, 2, None, None]}), levels)
+    assert h.leaves == ("A/1", "B", "A/2", "C")
+    assert h.levels["region"] == ("A", "B", "C")
+    values = dict(zip(h.nodes, h.aggregate([1, 2, 4, 8]), strict=True))
+    assert (values["total"], values["A"], values["B"]) == (15, 5, 2)
+
+
+def test_uneven_depth_crossed_with_products():
+    keys = {"region": list("AAAABB"), "shop": [*"xxyy", None, None], "item": ["tea", "rum"] * 3}
+    places = [[], ["region"], ["region", "shop"]]
+    h = Hierarchy.from_keys(keys, [*places, *([*place, "item"] for place in places)])
+    above = {"total": 63, "A": 15, "B": 48, "A/x": 3, "A/y": 12, "tea": 21, "rum": 42, "A/tea": 5, "A/rum": 10}
+    assert dict(zip(h.nodes[:-6], h.aggregate(2 ** np.arange(6)), strict=False)) == above
+    assert h.leaves[-2:] == ("B/tea", "B/rum")
+
+
+def test_edges_may_have_weights():
+    h = Hierarchy.from_edges([("T", "a"), ("T", "b", -1), ("b", "x", 0.5), ("b", "y", 2)])
+    assert h == Hierarchy.from_edges({"T": {"a": 1, "b": -1}, "b": {"x": 0.5, "y": 2}})
+    assert_array_equal(h.aggregate([100, 10, 1]), [93, 7, 100, 10, 1])
+    cancelling = Hierarchy.from_edges({"net": {"gross": 1, "tax": -1}, "gross": ["pay", "tax"]})
+    assert_array_equal(cancelling.aggregation_matrix.toarray(), [[0, 1], [1, 1]])
+
+
 def test_retail_size_stays_sparse():
     h = retail(3049)
     assert (len(h.nodes), h.aggregation_matrix.nnz) == (42_840, 11 * 30_490)
@@ -81,6 +108,13 @@ def test_ten_thousand_levels_do_not_overflow_the_stack():
         (lambda: Hierarchy.from_edges({"t": ["a", "a"]}), "'a' is repeated"),
         (lambda: Hierarchy.from_edges({"t": "ab"}), "must be a list"),
         (lambda: Hierarchy.from_edges({}), "no edges"),
+        (lambda: Hierarchy.from_edges({"a": ["total"], "b": ["total"]}), "upside down"),
+        (lambda: Hierarchy.from_edges({"a": ["x", "y"], "b": ["x"], "x": ["t"], "y": ["t"]}), "upside down"),
+        (lambda: Hierarchy.from_edges({"t": {"a": ["x"]}}), "weight of 'a' under 't' must be a number"),
+        (lambda: Hierarchy.from_edges([("t", "a", np.nan)]), "must be finite"),
+        (lambda: Hierarchy.from_edges([("t", "a", 0)]), "come to 0"),
+        (lambda: Hierarchy.from_keys({"a": "xx", "b": ["y", None]}, ["a", "b"]), "missing key under 'x'"),
+        (lambda: Hierarchy.from_keys({"a": ["x", None], "b": "yz"}, ["a", ["a", "b"]]), "'a' has a missing key"),
         (lambda: Hierarchy.from_matrix([[1, 1]], ["t", "a", "a"]), "'a' is repeated"),
         (lambda: Hierarchy.from_matrix([[1, 1]], ["a", "b"]), "expected 3 names"),
         (lambda: Hierarchy.from_matrix([[1, 1], [0, 0]]), "row 1 .* all zero"),

@@ -59,10 +59,16 @@ class Hierarchy:
         self._given_labels = parts.level_labels
 
     @classmethod
-    def from_edges(cls, edges: Mapping[Any, Iterable[Any]] | Iterable[tuple[Any, Any]]) -> "Hierarchy":
+    def from_edges(cls, edges: graph.Edges) -> "Hierarchy":
         """From a mapping of parents to children, or from (parent, child) pairs.
 
-        A node may have several parents, so long as no node reaches a leaf by two paths.
+        A node may have several parents, so long as no node counts a leaf twice. For other weights than 1, map
+        each child to its weight, or give (parent, child, weight).
+
+        Examples
+        --------
+        >>> Hierarchy.from_edges({"net": {"load": 1, "solar": -1}}).aggregate([5, 2])
+        array([3., 5., 2.])
         """
         return cls(graph.from_edges(edges))
 
@@ -101,7 +107,8 @@ class Hierarchy:
         frame : data frame, or mapping of column names to sequences
         levels : list of lists of column names
             Each list groups the rows into one level. The leaves are the combinations of all these
-            columns that occur. A total is added unless a level already has a single group.
+            columns that occur. A total is added unless a level already has a single group. A branch may
+            end early: a state whose only row has no city is a leaf.
 
         Examples
         --------

@@ -1,14 +1,30 @@
 """A hierarchy from columns of keys, nested or crossed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from cohercast._checks import Integers
 from cohercast.hierarchy.structure import Name, Structure, refuse_entries
 
-Key = tuple[Any, ...]
+
+class Column(NamedTuple):
+    codes: Integers  # each row's position in `texts`; 0 where its key is missing
+    texts: list[str]
+
+
+class Grouping(NamedTuple):
+    """Rows that share their keys. Groups are numbered in order of first appearance."""
+
+    codes: Integers  # each row's group
+    firsts: Integers  # each group's first row
+
+
+class Level(NamedTuple):
+    columns: tuple[str, ...]
+    rows: Integers  # a leaf of each of its nodes
 
 
 def level_columns(levels: Iterable[str | Sequence[str]]) -> tuple[list[tuple[str, ...]], tuple[str, ...]]:
@@ -22,67 +38,141 @@ def level_columns(levels: Iterable[str | Sequence[str]]) -> tuple[list[tuple[str
     return groups, next((group for group in groups if sorted(group) == sorted(columns)), columns)
 
 
-def leaf_keys(frame: Any, columns: Sequence[str]) -> list[Key]:
-    """The distinct combinations of these columns that occur, in order of first appearance."""
+def from_keys(frame: Any, levels: Iterable[str | Sequence[str]]) -> Structure:
+    groups, columns = level_columns(levels)
+    keys, count = _leaf_keys(frame, columns)
+    names_leaves = columns in groups
+    distinct = {frozenset(group): group for group in reversed(groups)}
+    groups = [group for group in dict.fromkeys(groups) if group in distinct.values() and set(group) != set(columns)]
+    refuse_entries((len(groups) + 1) * count)
+
+    short = _short_leaves(keys, groups, count)
+    grouped = {group: _group([keys[column] for column in group], count) for group in groups}
+    # A level that tells all leaves apart is the leaves, although it may not name every column.
+    for group in groups:
+        if len(grouped[group].firsts) == count and not names_leaves and not short:
+            columns = group
+    grouped.pop(columns, None)
+    if all(len(grouping.firsts) > 1 for grouping in grouped.values()):
+        grouped = {(): _group([], count)} | grouped
+
+    above, members, sizes = [], [], []
+    for group, (codes, firsts) in grouped.items():
+        kept = np.ones(len(firsts), bool)
+        for known, rows in short:  # such a leaf is no part of a level below it, and is itself its own level's node
+            kept[codes[rows]] &= set(group) < set(known)
+        order = np.argsort(codes.astype(np.min_scalar_type(len(firsts))), kind="stable")
+        above.append(Level(group, firsts[kept]))
+        members.append(order[kept[codes[order]]] if short else order)
+        sizes.append(np.bincount(codes)[kept])
+    starts = np.r_[0, np.concatenate(sizes).cumsum()]
+    aggregation = csr_array((np.ones(starts[-1]), np.concatenate(members), starts), shape=(len(starts) - 1, count))
+
+    parts = [*above, Level(columns, np.arange(count))]
+    nodes = _names(parts, keys, qualified=False) or _names(parts, keys, qualified=True)
+    labels: list[Name] = []
+    for group, rows in parts:
+        labels += ["/".join(group) or "total"] * len(rows)
+    for known, rows in short:
+        for row in rows.tolist():
+            labels[row - count] = "/".join(distinct.get(frozenset(known), columns))
+    return Structure(aggregation, nodes, labels)
+
+
+def _leaf_keys(frame: Any, columns: Sequence[str]) -> tuple[dict[str, Column], int]:
+    """The distinct combinations of these columns that occur, in order of first appearance, and their number."""
     import narwhals as nw
 
     table = frame if isinstance(frame, Mapping) else nw.from_native(frame, eager_only=True)
     present = list(table if isinstance(table, Mapping) else table.columns)
-    for column in columns:
-        if column not in present:
-            raise ValueError(f"there is no column {column!r}; the columns are {present}")
-    if isinstance(table, Mapping):
-        keys = list(dict.fromkeys(zip(*(table[column] for column in columns), strict=True)))
-        empty = [c for i, c in enumerate(columns) if any(key[i] is None or key[i] != key[i] for key in keys)]
-    else:
-        distinct = table.select(*columns).unique(keep="first", maintain_order=True)
-        keys = list(zip(*(distinct[column].to_list() for column in columns), strict=True))
-        empty = [column for column in columns if distinct[column].null_count()]
-    if empty:
-        raise ValueError(f"column {empty[0]!r} has a missing key; if 'NA' or 'N/A' is a real key, read it as text")
-    if not keys:
+    if absent := [column for column in columns if column not in present]:
+        raise ValueError(f"there is no column {absent[0]!r}; the columns are {present}")
+    if not isinstance(table, Mapping):
+        table = table.select(*columns).unique(keep="first", maintain_order=True).to_dict(as_series=False)
+    keys = [_coded(table[column]) for column in columns]
+    if len(lengths := {len(key.codes) for key in keys}) > 1:
+        raise ValueError(f"the columns of keys must be equally long, but have {sorted(lengths)} rows")
+    if 0 in lengths:
         raise ValueError("the frame has no rows")
-    return keys
+    rows = _group(keys, *lengths).firsts
+    return {name: Column(codes[rows], texts) for name, (codes, texts) in zip(columns, keys, strict=True)}, len(rows)
 
 
-def from_keys(frame: Any, levels: Iterable[str | Sequence[str]]) -> Structure:
-    groups, columns = level_columns(levels)
-    leaves = leaf_keys(frame, columns)
-    names_leaves = columns in groups
-    distinct = {frozenset(group): group for group in reversed(groups)}
-    groups = [group for group in dict.fromkeys(groups) if group in distinct.values() and set(group) != set(columns)]
-    refuse_entries((len(groups) + 1) * len(leaves))
-
-    values = dict(zip(columns, zip(*leaves, strict=True), strict=True))
-    grouped = [_group([values[column] for column in group], len(leaves)) for group in groups]
-    # A level that tells all leaves apart is the leaves, although it may not name every column.
-    for group, (keys, _) in zip(groups, grouped, strict=True):
-        if len(keys) == len(leaves) and not names_leaves:
-            columns, leaves = group, keys
-    grouped = [part for group, part in zip(groups, grouped, strict=True) if group != columns]
-    groups = [group for group in groups if group != columns]
-    if all(len(keys) > 1 for keys, _ in grouped):
-        groups, grouped = [(), *groups], [_group([], len(leaves)), *grouped]
-    firsts = np.cumsum([0, *(len(keys) for keys, _ in grouped)])
-    rows = np.concatenate([first + np.array(codes) for first, (_, codes) in zip(firsts[:-1], grouped, strict=True)])
-    aggregation = csr_array((np.ones(len(rows)), (rows, np.tile(np.arange(len(leaves)), len(groups)))))
-
-    by_level = [*zip(groups, (keys for keys, _ in grouped), strict=True), (columns, leaves)]
-    nodes = [_name(group, key, False) for group, keys in by_level for key in keys]
-    if len(set(nodes)) < len(nodes):  # such as store 1 and item 1
-        nodes = [_name(group, key, True) for group, keys in by_level for key in keys]
-    labels: list[Name] = [label for group, keys in by_level for label in ["/".join(group) or "total"] * len(keys)]
-    return Structure(aggregation, nodes, labels)
+def _coded(column: Iterable[Any]) -> Column:
+    values = column.tolist() if isinstance(column, np.ndarray) and column.dtype.kind in "iuU" else list(column)
+    code = dict.fromkeys(values, 0)
+    known = [value for value in code if type(value) in (str, int) or not _is_missing(value)]
+    code.update(zip(known, range(1, len(known) + 1), strict=True))
+    if len(known) < len(code) and all(isinstance(value, float) and value.is_integer() for value in known):
+        known = list(map(int, known))  # pandas turns whole numbers with gaps into floats
+    texts = ["", *(str(value).replace("\\", "\\\\").replace("/", "\\/") for value in known)]
+    return Column(np.fromiter(map(code.__getitem__, values), np.intp, len(values)), texts)
 
 
-def _group(columns: list[Key], count: int) -> tuple[list[Key], list[int]]:
-    index: dict[Key, int] = {}
-    codes = [index.setdefault(key, len(index)) for key in (zip(*columns, strict=True) if columns else [()] * count)]
-    return list(index), codes
+def _is_missing(value: Any) -> bool:
+    same = value == value  # pandas' NA gives NA
+    return value is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def _name(columns: Sequence[str], key: Key, qualified: bool) -> str:
-    parts = [str(value).replace("\\", "\\\\").replace("/", "\\/") for value in key]
-    if qualified:
-        parts = [f"{column}={part}" for column, part in zip(columns, parts, strict=True)]
-    return "/".join(parts) if columns else "total"
+def _group(columns: Sequence[Column], count: int) -> Grouping:
+    joint, size = np.zeros(count, np.intp), 1
+    for codes, texts in columns:
+        joint, size = joint * len(texts) + codes, size * len(texts)
+        if size > 4 * count:
+            used, joint = np.unique(joint, return_inverse=True)
+            size = len(used)
+    first, rows = np.full(size, count), np.arange(count)
+    np.minimum.at(first, joint, rows)
+    firsts = np.sort(first[first < count])
+    first[joint[firsts]] = rows[: len(firsts)]
+    return Grouping(first[joint], firsts)
+
+
+def _short_leaves(keys: dict[str, Column], groups: list[tuple[str, ...]], count: int) -> list[Level]:
+    """The leaves that lack some keys, by the columns that they have. Each must end a branch of some level."""
+    if all(key.codes.all() for key in keys.values()):
+        return []
+    patterns = _group([Column(np.minimum(key.codes, 1), ["", "known"]) for key in keys.values()], count)
+    short = []
+    for pattern, first in enumerate(patterns.firsts):
+        known = tuple(name for name, key in keys.items() if key.codes[first])
+        if len(known) == len(keys):
+            continue
+        rows, lacking = np.flatnonzero(patterns.codes == pattern), next(name for name in keys if name not in known)
+        hint = "if 'NA' or 'N/A' is a real key, read it as text"
+        if not any(group and set(group) <= set(known) for group in groups):
+            raise ValueError(f"column {lacking!r} has a missing key; {hint}")
+        codes = _group([keys[name] for name in known], count).codes
+        if len(shared := rows[np.bincount(codes)[codes[rows]] > 1]):
+            raise ValueError(
+                f"column {lacking!r} has a missing key under {_joined(Level(known, shared[:1]), keys, False)[0]!r}, "
+                f"which has others too; remove that row if it is their sum, or else give it a key; {hint}"
+            )
+        short.append(Level(known, rows))
+    return short
+
+
+def _names(levels: list[Level], keys: dict[str, Column], qualified: bool) -> list[str]:
+    """Every node's name. Unless `qualified`, there are none if two would collide, such as store 1 and item 1."""
+    names: list[str] = []
+    seen: set[str] = set()
+    for level in levels:
+        own = _joined(level, keys, qualified)
+        names += own
+        seen.update(() if qualified else own)
+        if not qualified and len(seen) < len(names):
+            return []
+    return names
+
+
+def _joined(level: Level, keys: dict[str, Column], qualified: bool) -> list[str]:
+    parts, whole = [], True
+    for name in level.columns:
+        codes, texts = keys[name].codes[level.rows], keys[name].texts[1:]
+        written = np.array([None, *([f"{name}={text}" for text in texts] if qualified else texts)], object)
+        parts.append(written[codes].tolist())
+        whole &= bool(codes.all())
+    rows = zip(*parts, strict=True)
+    if not whole:
+        return ["/".join(part for part in row if part is not None) for row in rows]
+    return list(map("/".join, rows)) if parts else ["total"]

@@ -36,7 +36,7 @@ def refuse_entries(count: int) -> None:
 
 
 def unique_names(names: Iterable[object], count: int) -> tuple[Name, ...]:
-    nodes = tuple(name if type(name) is str else as_name(name) for name in names)
+    nodes = tuple([name if type(name) is str else as_name(name) for name in names])
     if len(nodes) != count:
         raise ValueError(f"expected {count} names, one for each node with the aggregates first, but got {len(nodes)}")
     if len(set(nodes)) < count:
@@ -83,9 +83,3 @@ def containment_heights(aggregation: csr_array) -> list[int]:
     for pairs in np.split(by_size, np.flatnonzero(np.diff(sizes[outer[by_size]])) + 1):
         np.maximum.at(heights, outer[pairs], heights[inner[pairs]] + 1)
     return [int(height) for height in heights]
-
-
-def summing_rows(members: Sequence[Integers], leaves: int) -> csr_array:
-    """The matrix of ones whose rows list these leaves."""
-    starts = np.cumsum([0, *map(len, members)])
-    return csr_array((np.ones(starts[-1]), np.concatenate(members), starts), shape=(len(members), leaves))

@@ -1,5 +1,7 @@
 """How often batch intervals hold on public data. Each figure is the share of outcomes inside a 90% interval."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
@@ -46,7 +48,7 @@ def smoothed(values, season, horizons):
     return np.array(forecasts)
 
 
-def by_horizon(data, name, together):
+def by_horizon(data, name, together, method="mint_shrink", **options):
     """From frames, with one-step fitted values: all cutoffs `together`, or each alone, without earlier errors."""
     (h, values), (season, horizons) = series(data, name), SERIES[name]
     forecasts, nodes = smoothed(values, season, horizons), np.array(h.nodes)
@@ -60,6 +62,22 @@ def by_horizon(data, name, together):
     fitted = frame(np.arange(season, len(values) - 1), 1).drop(columns="cutoff")
     cutoffs = np.linspace(season + 60, len(values) - horizons - 1, 30).astype(int)
     parts = [cutoffs] if together else cutoffs[:, None]
-    out = pd.concat(cc.frames.reconcile(frame(part, horizons), h, fitted=fitted, level=[90]) for part in parts)
-    held = out["y"].between(out["m/mint_shrink-lo-90"], out["m/mint_shrink-hi-90"]).to_numpy()
+    run = partial(cc.frames.reconcile, S_df=h, method=method, fitted=fitted, level=[90], **options)
+    out = pd.concat(run(frame(part, horizons)) for part in parts)
+    held = out["y"].between(out[f"m/{method}-lo-90"], out[f"m/{method}-hi-90"]).to_numpy()
     return pd.Series(held).groupby((out["ds"] - out["cutoff"]).to_numpy()).mean().to_numpy()
+
+
+def flu(data, method, model, least=20):
+    """By horizon, from arrays: a team's weekly medians, each week reconciled on all errors that were known by then."""
+    leaves = pd.read_csv(data / "flu_leaves.csv", index_col="ds")
+    table = pd.read_csv(data / "flu_forecasts.csv.gz", dtype={"unique_id": str}).query(f"model == {model!r}")
+    h = cc.Hierarchy.from_edges({(set(table["unique_id"]) - set(leaves)).pop(): list(leaves)})
+    medians = table.pivot(index=["cutoff", "ds"], columns="unique_id", values="q0.5")[list(h.nodes)].dropna()
+    issued, due = (leaves.index.get_indexer(medians.index.get_level_values(key)) for key in ("cutoff", "ds"))
+    base, outcome, held = medians.to_numpy(), h.aggregate(leaves)[due], {}
+    for row, steps in enumerate(due - issued):
+        if (known := (due - issued == steps) & (due <= issued[row])).sum() >= least:
+            lower, upper = cc.reconcile(base[row], h, method, (outcome - base)[known]).interval(0.9)
+            held.setdefault(steps, []).append((lower <= outcome[row]) & (outcome[row] <= upper))
+    return np.array([np.mean(held[steps]) for steps in sorted(held)])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benches.batch_coverage import SERIES, by_horizon, by_level
+from benches.batch_coverage import SERIES, by_horizon, by_level, flu
 from benches.real_cases import CASES, MORE_CASES
 from tests.conftest import data  # noqa: F401
 
@@ -21,4 +21,12 @@ def test_levels(name, data, report):  # noqa: F811
 @pytest.mark.parametrize("name", SERIES)
 def test_horizons(name, data, report):  # noqa: F811
     alone, together = (span(by_horizon(data, name, together)) for together in (False, True))
-    report("Batch intervals by horizon", Data=name, Horizons=SERIES[name][1], Each_alone=alone, Together=together)
+    shares = span(by_horizon(data, name, False, "top_down", proportions="average_proportions"))
+    cells = {"Each_alone": alone, "Together": together, "Historical_shares,_alone": shares}
+    report("Batch intervals by horizon", Data=name, Horizons=SERIES[name][1], **cells)
+
+
+@pytest.mark.parametrize("team", ["FluSight-ensemble", "PSI-PROF"])
+def test_flu(team, data, report):  # noqa: F811
+    spans = {method: span(flu(data, method, team)) for method in ("mint_shrink", "ols", "bottom_up")}
+    report("Batch intervals on flu", Team=team, **spans)

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import pytest
 
+from benches import batch_workloads  # noqa: F401 (adds its rows)
 from benches.timing import duration, seconds
 from benches.workloads import ROWS
 

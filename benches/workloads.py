@@ -366,7 +366,7 @@ def _(nodes):
         yield Contender("one online tick, window=365", partial(r.step, base[2], observed[2]), 1)
 
 
-@row("mint_shrink's variances, 4,354 nodes, {:,} rows", "row", [(500,), (1825,)])
+@row("mint_shrink's variances, 4,354 nodes, {:,} rows", "row", [(500,), (1825,), (5000,)])
 def _(rows):
     h = BATCHES[4354]()
     base, _, outcome = synthetic.stream(h, rows)

@@ -2,6 +2,8 @@ from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import lfilter
@@ -11,6 +13,7 @@ import cohercast as cc
 from benches.synthetic import TREE, stream
 from cohercast.cli import main
 from cohercast.reconciliation.batch.growth import growth
+from cohercast.reconciliation.batch.proportions import RULES
 
 PAIR = cc.Hierarchy.from_edges({"total": ["a", "b"]})
 WIDE = cc.Hierarchy.from_matrix(np.ones((1, 600)))
@@ -147,6 +150,66 @@ def test_a_method_needs_values_only_for_the_nodes_that_it_reads(rng):
     )
     assert_array_equal(out["m/bottom_up"], full["m/bottom_up"])
     assert_allclose(widths(out, "bottom_up"), widths(full, "bottom_up"), rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    "kind", [pd.DataFrame, pl.from_pandas, pa.table, lambda f: f.astype({"unique_id": "category"})]
+)
+def test_top_down_given_the_total_alone(kind):
+    fitted = long(PAIR, 0, y=[[4, 1, 3], [8, 2, 6]]).query("unique_id != 'total'")
+    frame = pd.DataFrame({"unique_id": "total", "ds": [3, 2], "cutoff": 1, "m": [200, 100], "note": "x"}, index=[7, 5])
+    out = cc.frames.reconcile(kind(frame), PAIR, "top_down", fitted=kind(fitted), proportions="average_proportions")
+    assert type(out) is type(kind(frame))
+    out = out if isinstance(out, pd.DataFrame) else out.to_pandas()
+    assert list(out["unique_id"]) == ["total", "total", "a", "a", "b", "b"]
+    expected = [[3, 1, 200], [2, 1, 100], [2, 1, 25], [3, 1, 50], [2, 1, 75], [3, 1, 150]]
+    assert_allclose(out[["ds", "cutoff", "m/top_down"]], expected)
+    assert out[["m", "note"]][2:].isna().all(axis=None)
+
+
+def test_a_node_without_rows_carries_no_information_and_gets_rows(run):
+    base, _, outcome = stream(TREE, 62)
+    base[:, 1] = base[61, 7] = np.nan
+    fitted, frame = long(TREE, 0, y=outcome[:60], m=base[:60]).dropna(), long(TREE, 60, m=base[60:]).dropna()
+    expected = cc.reconcile(base[60:], TREE, residuals=(outcome - base)[:60])
+    frame.to_csv("frame.csv", index=False)
+    fitted.to_csv("fitted.csv", index=False)
+    run("reconcile frame.csv --hierarchy tree.json --method mint_shrink --fitted fitted.csv -o out.csv --report r.html")
+    for out in (cc.frames.reconcile(frame, TREE, fitted=fitted, level=[80]), pd.read_csv("out.csv")):
+        table = out.pivot(index="ds", columns="unique_id")
+        assert_allclose(table["m/mint_shrink"][list(TREE.nodes)], expected.mean)
+        assert_allclose(table["m/mint_shrink-hi-80"][list(TREE.nodes)][:1], expected.interval(0.8)[1][:1])
+    with pytest.raises(
+        ValueError, match="no forecast of 'a' for 60, which the other nodes' forecasts do not determine"
+    ):
+        cc.frames.reconcile(frame.query("unique_id not in ('a', 'b')"), TREE, "ols")
+
+
+def test_bounds_hold_means_and_quantiles_in_frames(rng):
+    frame, fitted = long(PAIR, 30, m=[[12.0, 4, 5]]), long(PAIR, 0, y=np.ones((30, 3)), m=rng.normal(size=(30, 3)))
+    out = cc.frames.reconcile(frame, PAIR, "ols", fitted=fitted, level=[95], bounds={"total": (9.5, 10)})
+    assert_allclose(out["m/ols"], [10, 4.5, 5.5])
+    assert_array_equal(out.loc[0, ["m/ols-lo-95", "m/ols-hi-95"]], [9.5, 10])
+    with pytest.raises(TypeError, match="name the arguments after the method"):
+        cc.frames.reconcile(frame, PAIR, "ols", fitted)
+
+
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize("method", ["mint_shrink", "mint_cov", "wls_var", "wls_level", *RULES[1:]])
+def test_each_of_many_cutoffs_gets_the_fit_on_its_own_past(method, center, rng):
+    base, _, outcome = stream(TREE, 4300)
+    base[:, 2] += 1000  # a bias, which sums of powers must not lose their precision to
+    base[rng.random(base.shape) < 0.01] = outcome[100:102] = base[:, 1] = outcome[4210, 3] = np.nan
+    base[4050:, 2:] = np.nan_to_num(base[4050:, 2:], nan=50)
+    base[4050:, 0], base[4250, 4] = 250, np.nan
+    options = {"method": "top_down", "proportions": method} if method in RULES else {"method": method, "center": center}
+    frame = long(TREE, 4050, m=base[4050::10]).assign(ds=lambda f: 4050 + 10 * (f["ds"] - 4050))
+    out = cc.frames.reconcile(
+        frame.assign(cutoff=frame["ds"] - 1), TREE, fitted=long(TREE, 0, y=outcome, m=base), **options
+    )
+    for mean, time in zip(out.iloc[:, -1].to_numpy().reshape(-1, 8), range(4050, 4300, 10), strict=True):
+        past = {"history": outcome[:time]} if method in RULES else {"residuals": (outcome - base)[:time]}
+        assert_allclose(mean, cc.reconcile(base[time], TREE, **past, **options).mean, rtol=1e-8)
 
 
 def test_a_far_quantile_is_the_gaussians(rng):

@@ -59,7 +59,7 @@ def test_each_horizon_is_fitted_on_its_own_residuals():
         assert f.reconciler.intensity[j] == alone.reconciler.intensity
     with pytest.raises(ValueError, match="the residuals' 3 horizons"):
         f.reconciler.apply(BASE[:4])
-    residuals[:, 2, 3] = np.nan
+    residuals[:, 2, 3:5] = np.nan
     with pytest.raises(ValueError, match=r"residuals\[:, 2\], node 'a' has 0 residuals"):
         cc.fit(TREE, residuals=residuals)
 
@@ -93,6 +93,18 @@ def test_top_down_splits_errors_as_it_splits_the_mean(proportions, rng):
     lower, upper = f.interval(0.8)
     assert_allclose(((lower < outcome[500:]) & (outcome[500:] < upper)).mean(axis=0), 0.8, atol=0.04)
     assert_allclose((upper - f.mean)[:, 2], 0.7, atol=0.1)
+
+
+@pytest.mark.parametrize("steps", [1, 6])
+def test_intervals_from_historical_shares_hold_where_the_shares_drift(steps, rng):
+    h = cc.Hierarchy.from_matrix(np.ones((1, 500)))
+    values = h.aggregate(1000 + rng.normal(size=(206, 500)).cumsum(axis=0) + np.outer(range(206), rng.normal(size=500)))
+    residuals = np.stack([values[6:200] - values[6 - j : 200 - j] for j in range(1, 7)], axis=1)
+    options = {"proportions": "average_proportions", "history": values[:200]}
+    lower, upper = cc.reconcile(values[[199] * 6], h, "top_down", residuals, **options)[steps - 1].interval(0.9)
+    outcome = values[199 + steps]
+    assert ((lower < outcome) & (outcome < upper)).mean() > 0.88
+    assert np.median((upper - lower) / 2 / abs(outcome - (upper + lower) / 2)) < 2
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,7 @@ def test_results_have_frames(backend, rng):
             "'n' has no fitted values",
         ),
         (
-            lambda cv: cc.frames.reconcile(cv.iloc[1:], TREE, method="ols"),
+            lambda cv: cc.frames.reconcile(cv.iloc[1:], TREE, method="top_down"),
             "no forecast of 'total' for 2024-01-01 01:00",
         ),
         (lambda cv: cc.frames.reconcile_online(pd.concat([cv, cv[3:4]]), TREE), "row 40 repeats.*unique_id total.*UTC"),

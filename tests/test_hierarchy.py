@@ -55,7 +55,9 @@ def test_keys_that_collide_across_columns_are_qualified_and_unused_categories_ig
     assert len(Hierarchy.from_keys(keys, ["shop", "item"]).leaves) == 3
 
 
-@pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame, pa.table, lambda k: pd.DataFrame(k).convert_dtypes()])
+@pytest.mark.parametrize(
+    "kind", [dict, pd.DataFrame, pl.DataFrame, pa.table, lambda k: pd.DataFrame(k).convert_dtypes()]
+)
 @pytest.mark.parametrize("levels", [[["region"], ["region", "shop"]], ["region", "shop"]])
 def test_a_region_without_shops_is_a_leaf(kind, levels):
     h = Hierarchy.from_keys(kind({"region": ["A", "B", "A", "C", "B"], "shop": [1, None, 2, None, None]}), levels)

@@ -7,6 +7,7 @@ import cohercast as cc
 from cohercast.cli import online, shared
 from cohercast.frames import batch
 from cohercast.frames.columns import quantile_suffixes
+from cohercast.frames.completion import with_all_nodes
 from cohercast.io import hierarchies, reading
 
 _ONLINE = ("state", "actuals", "overrides", "horizon", "lead", "reach", "forgetting", "strength", "window")
@@ -40,7 +41,7 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
     frame, past, models = given.pop("forecasts"), given.pop("fitted", None), given.pop("models", None)
     levels, quantiles = given.pop("levels", None), given.pop("quantiles", None)
     suffixes = quantile_suffixes(levels or (shared.LEVELS if past and not quantiles else None), quantiles)
-    result = batch.Reconciled(frame, structure, method, past, models, given)
+    result = batch.Reconciled(with_all_nodes(frame, structure), structure, method, past, models, given)
     shared.write_table(result.frame(suffixes), output)
     if pages:
         results = {model: result.of_model(model) for model in result.models}

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from cohercast._checks import Floats, first_index
+from cohercast._checks import Floats
 from cohercast.frames import aligned, hierarchies
 from cohercast.frames.aligned import Aligned, Stretch
 from cohercast.frames.columns import TARGET, TIME, Frame, plain_times, quantile_suffixes
+from cohercast.frames.completion import with_all_nodes
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.batch import growth
-from cohercast.reconciliation.batch.forecast import floored, gaussian_quantile
+from cohercast.reconciliation.batch.forecast import Marginals, floored, gaussian_quantile
 from cohercast.reconciliation.batch.methods import choose
 from cohercast.reconciliation.batch.reconciler import BatchReconciler
-from cohercast.reconciliation.forecast import Forecast, gaussian
+from cohercast.reconciliation.batch.running import Refits
+from cohercast.reconciliation.forecast import Forecast
 
 _STALE = 1 / 16  # the share of new residuals at which variances are worked out again
 
@@ -22,7 +24,7 @@ _STALE = 1 / 16  # the share of new residuals at which variances are worked out 
 def reconcile(
     frame: Any,
     S_df: Any,
-    tags: hierarchies.Tags = None,
+    tags: hierarchies.Tags | str | Sequence[str] = None,
     method: str | Sequence[str] = "mint_shrink",
     fitted: Any = None,
     level: Iterable[float] | None = None,
@@ -38,8 +40,10 @@ def reconcile(
     Parameters
     ----------
     frame : data frame of ``unique_id``, ``ds``, perhaps ``cutoff``, and one column a model
+        Rows are added at its end for nodes that it leaves out.
     S_df, tags : Nixtla's summing matrix and levels; or a `Hierarchy` in place of both
     method : str, or a list of them
+        It may stand in the place of `tags`: ``reconcile(frame, hierarchy, "ols")``.
     fitted : data frame of ``unique_id``, ``ds``, ``y`` and each model's fitted values, optional
         Gives the residuals and the history. Only rows from before the forecasts, or up to their cutoff, are used.
     level : list of percentages, optional
@@ -52,10 +56,14 @@ def reconcile(
     middle_level : str, optional
         The level that middle_out keeps. `options` go to `cohercast.fit`.
     """
+    if isinstance(tags, Sequence):  # a method, where a Hierarchy has left no need for tags
+        if not isinstance(method, str) or method != "mint_shrink":
+            raise TypeError(f"tags is {tags!r}, but must map levels to their ids; name the arguments after the method")
+        method, tags = tags, None
     past, hierarchy = None if fitted is None else Frame.of(fitted, "fitted"), hierarchies.hierarchy(S_df, tags)
     several = isinstance(method, list | tuple) and bool(method) and all(isinstance(name, str) for name in method)
     methods: list[Any] = list(method) if several else [method]
-    frame = Frame.of(frame, "frame")
+    frame = with_all_nodes(Frame.of(frame, "frame"), hierarchy)
     chosen = frame.models(models)  # before any method's columns are among them
     for name in methods:
         kept = None if several and "middle_out" in methods and name != "middle_out" else middle_level
@@ -79,22 +87,21 @@ class Reconciled:
         options = {"level" if name == "middle_level" else name: value for name, value in options.items()}
         self._given_history, self._freq = options.pop("history", None), options.pop("freq", None)
         self._method, self.models = choose(hierarchy, method, **options), frame.models(models)
-        self._ahead = Aligned(frame, hierarchy, hierarchy.nodes)
-        read = [hierarchy.nodes[node] for node in np.flatnonzero(~self._method.unread).tolist()]
-        self._past = None if fitted is None else Aligned(fitted, hierarchy, read)
+        self._ahead = Aligned(frame, hierarchy, ())
+        self._past = None if fitted is None else Aligned(fitted, hierarchy, ())
         if fitted is not None:
             fitted.column(TARGET)  # refuses a frame without it
 
     def frame(self, quantiles: Mapping[str, float]) -> Any:
         """The forecasts' frame, with each model's mean and a column for each suffix and quantile."""
-        columns, cells = {}, self._ahead.cells
+        columns, cells, bounds = {}, self._ahead.cells, self._method.options.bounds
         never_negative = bool(quantiles) and aligned.never_negative(self._ahead, self._past)
         for model in self.models:
             name, (mean, variance) = f"{model}/{self._method.name}", self._forecast(model, bool(quantiles))
             columns[name] = mean.reshape(-1)[cells]
             floor = self._method.options.nonnegative or (bool(quantiles) and floored(mean, variance, never_negative))
             for suffix, q in quantiles.items():
-                columns[name + suffix] = gaussian_quantile(mean, variance, q, floor).reshape(-1)[cells]
+                columns[name + suffix] = gaussian_quantile(mean, variance, q, floor, bounds).reshape(-1)[cells]
         return self._ahead.frame.with_columns(columns)
 
     def times(self) -> Any:
@@ -104,9 +111,8 @@ class Reconciled:
     def of_model(self, model: str) -> tuple[Forecast, Floats, Floats]:
         """(forecast, base, outcome)"""
         with_variance = self._past is not None or self._ahead.frame.widest_interval(model) is not None
-        forecast = gaussian(
-            self._method.hierarchy, *self._forecast(model, with_variance), self._method.options.nonnegative
-        )
+        method, moments = self._method, self._forecast(model, with_variance)
+        forecast = Marginals(method.hierarchy, *moments, method.options.nonnegative, method.options.bounds)
         return forecast, self._ahead.values(model), self._ahead.actual
 
     def _forecast(self, model: str, with_variance: bool) -> tuple[Floats, Floats]:
@@ -138,27 +144,30 @@ class Reconciled:
         ahead, stretches = self._ahead, aligned.without_leakage(self._ahead, past)
         mean, variance, horizons = np.empty(base.shape), np.empty(base.shape), aligned.horizons(ahead, past, self._freq)
         by_model = np.zeros(base.shape, bool)  # where the model's own intervals give the growth
-        for group in _while_fresh(stretches, past):
+        groups = list(_while_fresh(stretches, past))
+        for group in groups:
             rows, known = slice(group[0].rows.start, group[-1].rows.stop), group[0].known
             forecast = self._fit(residuals, known).apply(base[rows])
             mean[rows] = forecast.mean
-            if self._method.inputs:
-                self._fill(mean, base, residuals, group[1:])
             own = None if stated is None else stated[rows]
             factor, by_model[rows] = growth.factors(
                 past.actual[known], residuals[known], horizons[rows], own, self._method.options.center
             )
-            variance[rows] = forecast.variance * factor
+            variance[rows] = forecast.grown(factor)
+        if self._method.inputs:
+            self._fill(mean, base, residuals, [stretch for group in groups for stretch in group[1:]])
         errors = aligned.outcomes(ahead, past) - mean
         learned = growth.with_earlier_errors(variance, errors, horizons, ahead.issued, ahead.time)
         return mean, np.where(by_model, variance, learned)
 
     def _fill(self, mean: Floats, base: Floats, residuals: Floats | None, stretches: list[Stretch]) -> None:
-        if not self._method.inputs:  # one fit serves all
-            stretches = [Stretch(slice(None), slice(None))]
+        inputs = self._method.inputs
+        if self._past is None or not inputs or ("history" in inputs and self._given_history is not None):
+            mean[:] = self._fit(None, slice(None)).apply(base).mean  # one fit serves all
+            return
+        refits = Refits(self._method, self._past.actual if residuals is None or "history" in inputs else residuals)
         for rows, known in stretches:
-            needed = residuals if "residuals" in self._method.inputs else None
-            mean[rows] = self._fit(needed, known).apply(base[rows]).mean
+            mean[rows] = refits.on(known).apply(base[rows]).mean
 
     def _fit(self, residuals: Floats | None, known: slice) -> BatchReconciler:
         history = self._given_history
@@ -168,11 +177,11 @@ class Reconciled:
 
     def _base(self, model: str) -> Floats:
         ahead, method, base = self._ahead, self._method, self._ahead.values(model)
-        if (lacking := np.isnan(base) & ~method.unread).any():
-            row, node = first_index(lacking)
+        if (absent := np.isnan(base)).any() and (lacking := method.first_lacking(absent)):
+            row, node, why = lacking
             raise ValueError(
                 f"{ahead.frame.source}, column {model!r} has no forecast of {method.hierarchy.nodes[node]!r} for "
-                f"{ahead.label(row, TIME)}, which {method.name} needs"
+                f"{ahead.label(row, TIME)}, {why}"
             )
         return base
 

@@ -9,6 +9,7 @@ import scipy.sparse
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
+from cohercast import _kernels
 from cohercast._checks import Floats, Integers, as_floats, as_real
 from cohercast.hierarchy import constraints, graph, keys, structure, temporal
 from cohercast.hierarchy.structure import Name, Structure
@@ -170,12 +171,19 @@ class Hierarchy:
         k, m = self.aggregation_matrix.shape
         if values.shape[-1:] != (m,):
             raise ValueError(f"leaf_values has shape {values.shape}, but its last axis must hold the {m} leaves")
-        rows = values.reshape(-1, m)
-        nodes = np.empty((len(rows), k + m))
-        # In a dense product, one NaN would reach every aggregate.
-        matrix = self._fastest_matrix if np.vdot(rows, rows) < np.inf else self.aggregation_matrix
-        nodes[:, :k], nodes[:, k:] = (matrix @ rows.T).T, rows
-        return (nodes if self._order is None else nodes[:, np.argsort(self._order)]).reshape(*values.shape[:-1], k + m)
+        return self._added_up(values.reshape(-1, m)).reshape(*values.shape[:-1], k + m)
+
+    def _from_leaves_of(self, rows: Floats) -> Floats:
+        """Every node's value from those of the leaves among (rows, nodes)."""
+        k = self.aggregation_matrix.shape[0]
+        in_place = self._order is None and rows.flags.c_contiguous
+        return self._added_up(rows[:, k:] if in_place else rows.take(self.leaf_positions, axis=1))
+
+    def _added_up(self, leaves: Floats) -> Floats:
+        k, nodes = self.aggregation_matrix.shape[0], np.empty((len(leaves), len(self.nodes)))
+        _kernels.variant("linear").SparseRows(self.aggregation_matrix).multiply(leaves, nodes[:, :k])
+        nodes[:, k:] = leaves
+        return nodes if self._order is None else nodes.take(np.argsort(self._order), axis=1)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -273,11 +281,11 @@ def _labels(values: Any) -> Iterable[Any] | None:
 
 def require_nonnegative_weights(hierarchy: Hierarchy) -> None:
     matrix = hierarchy.aggregation_matrix
-    for row in matrix.tocoo().row[matrix.data < 0]:
+    if matrix.data.min() < 0:
+        node = hierarchy.nodes[hierarchy.positions[matrix.tocoo().row[matrix.data < 0][0]]]
         raise ValueError(
-            f"nonnegative bounds the leaves, but {hierarchy.nodes[hierarchy.positions[row]]!r} subtracts some "
-            "of them; "
-            "with from_constraints, put the columns of totals before those of their parts"
+            f"nonnegative bounds the leaves, but {node!r} subtracts some of them; with from_constraints, put the "
+            "columns of totals before those of their parts, or in batch use bounds="
         )
 
 

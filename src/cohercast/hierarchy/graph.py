@@ -29,7 +29,9 @@ def from_edges(edges: Edges) -> Structure:
         _refuse_upside_down(children, leaves[0])
 
     one = np.ones(1)
-    reached: dict[Name, tuple[Integers, Floats]] = {leaf: (np.array([j], np.int32), one) for j, leaf in enumerate(leaves)}
+    reached: dict[Name, tuple[Integers, Floats]] = {
+        leaf: (np.array([j], np.int32), one) for j, leaf in enumerate(leaves)
+    }
     height = dict.fromkeys(leaves, 0)
     entries = 0
     for node in upward:

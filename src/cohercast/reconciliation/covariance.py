@@ -60,11 +60,13 @@ def by_node(_hierarchy: Hierarchy, residuals: Residuals) -> Covariance:
 def by_level(hierarchy: Hierarchy, residuals: Residuals) -> Covariance:
     level = hierarchy.level_index
     counts = np.ones(len(level)) if residuals.counts is None else residuals.counts
-    return diagonal_only((np.bincount(level, counts * residuals.variances) / np.bincount(level, counts))[level])
+    pooled = np.bincount(level, counts * residuals.variances) / np.maximum(np.bincount(level, counts), 1)
+    return diagonal_only(pooled[level])
 
 
 def unshrunk(hierarchy: Hierarchy, residuals: Residuals) -> Covariance:
-    aggregates = hierarchy.aggregation_matrix.shape[0]
+    absent = 0 if residuals.counts is None else np.count_nonzero(residuals.counts == 0)
+    aggregates = hierarchy.aggregation_matrix.shape[0] - absent
     if residuals.divisor <= aggregates:
         raise ValueError(
             f"{len(residuals.rows)} rows of residuals cannot give mint_cov a covariance for {aggregates} "
@@ -111,7 +113,10 @@ def from_matrix(matrix: Any, hierarchy: Hierarchy) -> Covariance:
 
 def shrinkage_intensity(residuals: Residuals, weights: Floats | None = None) -> float:
     """Schäfer and Strimmer's intensity toward the diagonal. Rows come scaled by the roots of any weights."""
-    intensity: float = _kernels.variant("linear").shrinkage_intensity(
-        residuals.rows, residuals.variances * residuals.divisor, weights
-    )
+    kernels = _kernels.variant("linear")
+    if residuals.pairs is None:
+        intensity: float = kernels.shrinkage_intensity(residuals.rows, residuals.variances * residuals.divisor, weights)
+    else:
+        rows, terms = residuals.pairs
+        intensity = kernels.intensity_from(*terms.sum(axis=(1, 2)), rows, rows - 1, len(residuals.variances))
     return max(intensity, _LEAST_INTENSITY)

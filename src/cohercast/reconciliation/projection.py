@@ -1,6 +1,6 @@
 """Generalised least squares under linear constraints: y - W C' (C W C')^-1 C y.
 
-Holding a node fixed, or a leaf at zero, is one more row of C, so all of them share this solver.
+Holding a node at a value is one more row of C, and an aggregate without a forecast is one row less.
 """
 
 from collections.abc import Iterable
@@ -9,89 +9,93 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from cohercast import _kernels
 from cohercast._checks import DENSE_LIMIT, Floats, Integers, refuse_dense
 from cohercast.hierarchy import Hierarchy
 from cohercast.hierarchy.structure import Name, as_name
+from cohercast.reconciliation.absent import Flags
 from cohercast.reconciliation.covariance import Covariance
 from cohercast.reconciliation.systems import DenseSystem, factorise, pivoted_cholesky, weighted_gram
 
-_MOST_PIVOTS = 500
-_PATIENCE = 10  # rounds without fewer violations before exchanging one leaf at a time
 _ROUNDING = 1e-10
 _COHERENT = 1e-6  # float32 residuals round at 1e-7
-_BLOCK_VALUES = 2**18
 _FOLDS = 5
 _LONGEST_FOLD = 128  # rows; more folds instead keep the cost linear
 
 
 class Projection:
-    """Projects onto coherence, with the nodes in `pinned` held at values given later."""
+    """Projects onto coherence, with the nodes in `pinned` held at values given later.
 
-    def __init__(self, hierarchy: Hierarchy, covariance: Covariance, pinned: Integers, loadings: Floats | None = None):
-        self._hierarchy, self._covariance, self._pinned = hierarchy, covariance, pinned
+    `absent` flags aggregates whose values are ignored.
+    """
+
+    def __init__(self, hierarchy: Hierarchy, covariance: Covariance, pinned: Integers, absent: Flags | None = None):
+        self.hierarchy, self.covariance, self.absent = hierarchy, covariance, absent
         diagonal, factor, weight = covariance
         self._coherence = hierarchy._constraints
-        self._loadings = _times_rows(self._coherence, factor) * weight**0.5 if loadings is None else loadings
-        if loadings is None and not np.count_nonzero(diagonal):
+        if absent is not None:
+            self._coherence = self._coherence[~absent[hierarchy.positions[: self._coherence.shape[0]]]]
+        self._loadings = _times_rows(self._coherence, factor) * weight**0.5
+        if not np.count_nonzero(diagonal):
             # Where the residuals add up, C F' is rounding error, and its inverse would blow the result up.
             size = abs(self._coherence) @ np.linalg.norm(factor, axis=0) * weight**0.5
             self._loadings[np.linalg.norm(self._loadings, axis=1) <= _COHERENT * size] = 0
-        self._constraints, self._low_rank = self._coherence, self._loadings
-        if len(pinned):
-            count, nodes = len(pinned), len(diagonal)
+        self._pin(pinned, 0.0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Factors belong to one build of the kernels, so they are made again."""
+        return Projection, (self.hierarchy, self.covariance, self.pinned, self.absent)
+
+    def pinning(self, nodes: Integers, give: Floats) -> "Projection":
+        """The same with other pinned nodes, which are held as if by observations with these variances."""
+        other = object.__new__(Projection)
+        other.__dict__.update(self.__dict__)
+        other._pin(nodes, give)
+        return other
+
+    def _pin(self, pinned: Integers, give: Floats | float) -> None:
+        diagonal, factor, weight = self.covariance
+        self.pinned, self._constraints, self._low_rank = pinned, self._coherence, self._loadings
+        if count := len(pinned):
+            leaves, nodes = self.hierarchy.leaf_positions, len(diagonal)
             rows = scipy.sparse.csr_array((np.ones(count), pinned, np.arange(count + 1)), shape=(count, nodes))
+            if self.absent is not None and self.absent[pinned].any():  # such a node is held through its leaves
+                sums = self.hierarchy.summing_matrix[pinned]
+                rows = scipy.sparse.csr_array((sums.data, leaves[sums.indices], sums.indptr), shape=(count, nodes))
             if isinstance(self._coherence, np.ndarray) and count <= 256:
                 self._constraints = np.vstack([self._coherence, rows.toarray()])
             else:
                 self._constraints = scipy.sparse.vstack([scipy.sparse.csr_array(self._coherence), rows], format="csr")
-            self._low_rank = np.vstack([self._loadings, factor[:, pinned].T * weight**0.5])
+            self._low_rank = np.vstack([self._loadings, _times_rows(rows, factor) * weight**0.5])
         base = weighted_gram(self._constraints, diagonal)
+        if count and np.any(give):
+            base = base + scipy.sparse.diags_array(np.r_[np.zeros(len(self._loadings)), give])
         self._system = (
             factorise(base, self._low_rank) if np.count_nonzero(diagonal) else DenseSystem(base, self._low_rank)
         )
 
-    def apply(self, rows: Floats, targets: Floats | None = None) -> tuple[Floats, Floats]:
+    def apply(self, rows: Floats, targets: Floats | None = None, refine: bool = True) -> tuple[Floats, Floats]:
         """The projected (rows, nodes), and the pinned nodes' multipliers. By default those keep their values."""
         k = self._coherence.shape[0]
-        gaps = _times_rows(self._constraints, rows)
-        if not len(self._pinned):
-            return rows - self._spread(self._system.solve(gaps)), gaps[k:].T
-        targets = rows[:, self._pinned] if targets is None else targets
-        gaps[k:] -= targets.T
-        z = self._system.solve(gaps)
-        result = rows - self._spread(z)
-        gaps = _times_rows(self._constraints, result)  # once more: pinned nodes make the system ill-conditioned
-        gaps[k:] -= targets.T
-        refinement = self._system.solve(gaps)
-        result -= self._spread(refinement)
-        return result, -(z + refinement)[k:].T
+        if not len(self.pinned):
+            z = self._system.solve(_times_rows(self._constraints, rows))
+            return self.completed(rows - self._spread(z)), z[k:].T
+        targets = rows[:, self.pinned] if targets is None else targets
+        multipliers = np.zeros(targets.shape)
+        for _ in range(1 + refine):  # pinned nodes make the system ill-conditioned
+            gaps = _times_rows(self._constraints, rows)
+            gaps[k:] -= targets.T
+            z = self._system.solve(gaps)
+            rows, multipliers = rows - self._spread(z), multipliers - z[k:].T
+        return self.completed(rows), multipliers
 
-    def nonnegative(self, base: Floats, start: Floats) -> Floats:
-        """The optimum with no negative leaf, by block principal pivoting from the unconstrained one."""
-        is_leaf = np.zeros(len(base), bool)
-        is_leaf[self._hierarchy.leaf_positions] = True
-        is_leaf[self._pinned] = False
-        variances = self._covariance.diagonal + self._covariance.weight * np.einsum(
-            "tj,tj->j", self._covariance.factor, self._covariance.factor
-        )
-        tolerance = _ROUNDING * np.abs(start[is_leaf]).mean() if is_leaf.any() else 0
-        at_zero, slack, values = np.zeros(len(base), bool), start, start
-        fewest, patience = len(base) + 1, _PATIENCE
-        for _ in range(_MOST_PIVOTS):
-            violated = np.flatnonzero(is_leaf & (slack < -tolerance))
-            if not len(violated):
-                return np.where(is_leaf & (at_zero | (values < 0)), 0, values)
-            fewest, patience = (len(violated), _PATIENCE) if len(violated) < fewest else (fewest, patience - 1)
-            at_zero[violated if patience > 0 else violated[-1:]] ^= True
-            zeros = np.flatnonzero(at_zero)
-            pinned = Projection(self._hierarchy, self._covariance, np.r_[self._pinned, zeros], self._loadings)
-            solved, multipliers = pinned.apply(base[None], np.r_[base[self._pinned], np.zeros(len(zeros))][None])
-            values, slack = solved[0], solved[0].copy()
-            slack[zeros] = multipliers[0, len(self._pinned) :] * variances[zeros]  # in the data's units
-        raise ValueError(
-            f"no non-negative optimum was found in {_MOST_PIVOTS} rounds; the fixed nodes may allow none, "
-            "or the covariance may be singular"
-        )
+    def completed(self, values: Floats) -> Floats:
+        """With the absent nodes added up from the leaves."""
+        return values if self.absent is None else self.hierarchy._from_leaves_of(values)
+
+    def capacitance(self) -> Floats:
+        """I + U' (C D C')^-1 U, with U = C F'."""
+        return self._system.capacitance()
 
     def held_out(self, centred: bool) -> Floats:
         """The rows of W's factor, each projected with a W that lacks the fold of consecutive rows that it is in.
@@ -100,11 +104,11 @@ class Projection:
         then gain A' R, where A = (I - U' G^-1 U)^-1 U' G^-1 U and R is their projection with every pinned node
         at 0. So no fold needs a fit of its own. Centred rows also lose the fold's part in the mean: I - 1 / rows.
         """
-        (diagonal, factor, weight), k = self._covariance, self._coherence.shape[0]
+        (diagonal, factor, weight), k = self.covariance, self._coherence.shape[0]
         solved = self._system.solve(self._low_rank)
         free = self._spread(solved * -(weight**-0.5))
         free += factor
-        result = self.apply(factor)[0] if len(self._pinned) else free
+        result = self.apply(factor)[0] if len(self.pinned) else free
         spare = len(factor) - (0 if diagonal.any() else len(solved) + centred)  # the rest must still give a W
         size = min(max(spare // _FOLDS, 1), _LONGEST_FOLD)
         for first in range(0, len(factor), size):
@@ -113,20 +117,20 @@ class Projection:
             leverage = left[:, :k] @ right[:k]  # a pinned node keeps its own error, so it has no gap to close
             rest = (1 + _ROUNDING) * np.eye(len(left)) - centred / len(factor) - leverage - left[:, k:] @ right[k:]
             result[fold] += np.linalg.solve(rest, leverage).T @ free[fold]
-        return result
+        return self.completed(result)
 
     def variances(self) -> Floats:
         """The diagonal of P W P' for a diagonal W, without any nodes x nodes matrix."""
-        diagonal = self._covariance.diagonal
+        diagonal = self.covariance.diagonal
         result = diagonal * (1 - diagonal * self._system.inverse_forms(self._constraints))
-        if count := len(self._pinned):  # their own errors pass through, uncorrelated with the rest
+        if count := len(self.pinned):  # their own errors pass through, uncorrelated with the rest
             refuse_dense(f"the variances with {count:,} fixed nodes", count * len(result), "fix fewer nodes")
-            result += diagonal[self._pinned] @ self.apply(np.zeros((count, len(result))), np.eye(count))[0] ** 2
+            result += diagonal[self.pinned] @ self.apply(np.zeros((count, len(result))), np.eye(count))[0] ** 2
         return np.maximum(result, 0)
 
     def _spread(self, z: Floats) -> Floats:
         """(W C' z)'"""
-        diagonal, factor, weight = self._covariance
+        diagonal, factor, weight = self.covariance
         correction: Floats = (self._constraints.T @ z).T * diagonal
         if len(factor):
             left = z.T * weight**0.5  # for many forecasts, the weights are the smaller product
@@ -159,10 +163,9 @@ def independent(hierarchy: Hierarchy, nodes: Integers) -> Integers:
 
 
 def _times_rows(matrix: Any, rows: Floats) -> Floats:
-    """matrix @ rows.T; a sparse product copies its operand, so that goes a few rows at a time."""
+    """matrix @ rows.T"""
     if isinstance(matrix, np.ndarray):
         return np.asarray(matrix @ rows.T)
-    result, step = np.empty((matrix.shape[0], len(rows))), max(16, _BLOCK_VALUES // (4 * rows.shape[1]))
-    for first in range(0, len(rows), step):
-        result[:, first : first + step] = matrix @ rows[first : first + step].T
-    return result
+    result = np.empty((len(rows), matrix.shape[0]))
+    _kernels.variant("linear").SparseRows(matrix).multiply(np.ascontiguousarray(rows), result)
+    return result.T

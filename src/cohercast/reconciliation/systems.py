@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from cohercast import _kernels
-from cohercast._checks import Floats, refuse_dense
+from cohercast._checks import DENSE_LIMIT, Floats, Integers, refuse_dense
 
 _ALWAYS_DENSE = 128  # equations
 
@@ -33,6 +33,25 @@ def pivoted_cholesky(matrix: Floats) -> Solver:
     """Solves with a dense positive semi-definite matrix, giving 0 for its redundant unknowns."""
     solver: Solver = _kernels.variant("linear").PivotedCholesky(matrix)
     return solver
+
+
+def ordered_cholesky(matrix: Any) -> tuple[Any, Integers]:
+    """The sparse factor of matrix[order][:, order], and that order."""
+    kernels, size = _kernels.variant("linear"), matrix.shape[0]
+
+    def analysed(order: Integers) -> tuple[Any, Integers, Floats]:
+        rows, place = matrix[order], np.argsort(order).astype(np.intc)
+        return kernels.SparseCholesky(rows.indptr.astype(np.intc), place.take(rows.indices)), order, rows.data
+
+    # Aggregates that overlap few others go first, which in a tree causes no fill at all.
+    factor, order, data = analysed(np.argsort(np.diff(matrix.indptr), kind="stable"))
+    if size**2 < min(factor.operations, 8 * DENSE_LIMIT):  # the search takes size^2 bits, and about as many steps
+        better = analysed(kernels.minimum_degree(matrix.indptr.astype(np.intc), matrix.indices.astype(np.intc)))
+        if better[0].operations < factor.operations:
+            factor, order, data = better
+    refuse_dense("the sparse factor of this hierarchy", factor.entries, "use fewer crossed levels")
+    factor.factorise(data)
+    return factor, order
 
 
 class DenseSystem:
@@ -59,6 +78,10 @@ class DenseSystem:
             solutions.append(pivoted_cholesky(strength * self._base + scaled @ scaled.T).solve(right[:, None]))
         return np.hstack(solutions)
 
+    def capacitance(self) -> Floats:
+        """I + U' B^-1 U"""
+        return np.eye(self._low_rank.shape[1]) + self._low_rank.T @ pivoted_cholesky(self._base).solve(self._low_rank)
+
     def inverse_forms(self, columns: Any) -> Floats:
         """c' B^-1 c for each column c."""
         factor = pivoted_cholesky(self._base)
@@ -77,14 +100,8 @@ class LowRankSystem:
     def __init__(self, base: Any, low_rank: Floats) -> None:
         rank = low_rank.shape[1]
         refuse_dense(f"the products of {rank:,} rows of residuals", rank * rank, "use fewer rows")
-        base = scipy.sparse.csr_array(base)
-        # Aggregates that overlap few others go first, which in a tree causes no fill at all.
-        self._order = np.argsort(np.diff(base.indptr), kind="stable")
+        self._factor, self._order = ordered_cholesky(scipy.sparse.csr_array(base))
         self._place = np.argsort(self._order).astype(np.intc)
-        rows = base[self._order]
-        self._factor = _kernels.variant("linear").SparseCholesky(rows.indptr.astype(np.intc), self._place[rows.indices])
-        refuse_dense("the sparse factor of this hierarchy", self._factor.entries, "use fewer crossed levels")
-        self._factor.factorise(rows.data)
         self._whitened = self._forward(low_rank)
         self._gram = self._whitened.T @ self._whitened
         self._capacitance: Solver | None = None
@@ -93,7 +110,7 @@ class LowRankSystem:
         half = self._forward(right)
         if len(self._gram):
             if self._capacitance is None:
-                self._capacitance = pivoted_cholesky(self._gram + np.eye(len(self._gram)))
+                self._capacitance = pivoted_cholesky(self.capacitance())
             half -= self._whitened @ self._capacitance.solve(self._whitened.T @ half)
         return self._backward(half)
 
@@ -107,6 +124,9 @@ class LowRankSystem:
                 capacitance.flat[:: len(scale) + 1] += strength
                 loadings[:, c] = scale * pivoted_cholesky(capacitance).solve(scale[:, None] * projected)[:, 0]
         return self._backward((half - self._whitened @ loadings) / strengths)
+
+    def capacitance(self) -> Floats:
+        return self._gram + np.eye(len(self._gram))
 
     def inverse_forms(self, columns: Any) -> Floats:
         rows = scipy.sparse.csr_array(columns.T)

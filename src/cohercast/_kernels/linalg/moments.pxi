@@ -60,7 +60,7 @@ def shrinkage_intensity(values, power, weights):
     cdef double* block = scale + stride
     cdef double* row_sums = doubles(sums)
     cdef double* gram = row_sums + 2 * rows
-    cdef double one = 1, signal = 0, fourth = 0, total = 0, total_squared = 0, w, spare_rows
+    cdef double one = 1, signal = 0, fourth = 0, total = 0, total_squared = 0, w
     cdef vec value, squares, fourths
     cdef Py_ssize_t t, j, first = 0
     with nogil:
@@ -93,7 +93,11 @@ def shrinkage_intensity(values, power, weights):
                 fourth += (row_sums[2 * t] * row_sums[2 * t] - row_sums[2 * t + 1]) / w
             if nodes > rows:  # ZZ' has other terms on its diagonal, and holds each column's correlation with itself
                 signal += row_sums[2 * t] * row_sums[2 * t] - row_sums[2 * t]
-    spare_rows = total * total / total_squared - 1
+    return intensity_from(signal, fourth, total, total * total / total_squared - 1, nodes)
+
+
+cpdef double intensity_from(double signal, double fourth, double total, double spare_rows, Py_ssize_t nodes) noexcept:
+    """From the sums, over pairs of different nodes, of the squared correlations and of the products of Z^2."""
     if not (spare_rows > 0.5 and signal > 1e-12 * nodes):
         return 1.0
     return min(max((total * fourth - signal) / (spare_rows * signal), 0.0), 1.0)

@@ -7,8 +7,10 @@ cdef class SparseCholesky:
 
     cdef Py_ssize_t size
     cdef readonly Py_ssize_t entries
+    cdef readonly double operations
     cdef const int[::1] row_starts, row_columns
     cdef int[::1] parent, rows
+    cdef object by_row
     cdef Py_ssize_t[::1] starts
     cdef double[::1] values, inverse_diagonal
 
@@ -31,44 +33,63 @@ cdef class SparseCholesky:
                             self.parent[j] = i
                         j = self.parent[j]
         self.starts = np.cumsum(counts)
-        self.entries = self.starts[size]
+        self.entries, self.operations = self.starts[size], np.square(counts, dtype=float).sum()
 
     def factorise(self, const double[::1] data):
-        """Fill G's columns, row by row."""
-        cdef Py_ssize_t i, j, entry, top, length, size = self.size
-        cdef int[::1] seen = np.full(size, -1, np.intc), order = np.empty(size, np.intc)
+        """Fill G's columns, LANES rows at a time, so that each column is read once for all of them."""
+        cdef Py_ssize_t i, j, entry, top, length, stop, first = 0, size = self.size
+        cdef int[::1] order = np.empty(size, np.intc)
+        cdef unsigned char[::1] wanted = np.zeros(size, np.uint8)  # a bit for each of the rows that hold this column
         cdef Py_ssize_t[::1] filled = np.array(self.starts)
-        cdef double[::1] row = np.zeros(size)
-        cdef double diagonal, pivot, value
+        cdef Vectors work = Vectors(size)
+        cdef vec* row = work.first
+        cdef double[8] diagonal
+        cdef vec value
         self.rows, self.values = np.empty(self.entries + 1, np.intc), np.empty(self.entries + 1)
         self.inverse_diagonal = np.zeros(size)
+        cdef int* rows = &self.rows[0]
+        cdef double* values = &self.values[0]
         with nogil:
-            for i in range(size):
-                top, diagonal = size, 0
-                for entry in range(self.row_starts[i], self.row_starts[i + 1]):
-                    j, length = self.row_columns[entry], 0
-                    if j == i:
-                        diagonal = data[entry]
-                    elif j < i:
-                        row[j] = data[entry]
-                    while j < i and seen[j] != i:
-                        order[length], seen[j] = j, i
-                        length += 1
-                        j = self.parent[j]
-                    while length:  # stacked so that children come before their parents
-                        top, length = top - 1, length - 1
-                        order[top] = order[length]
-                pivot = diagonal
+            while first < size:
+                top, stop = size, min(first + <Py_ssize_t>LANES, size)
+                for i in range(first, stop):
+                    for entry in range(self.row_starts[i], self.row_starts[i + 1]):
+                        j, length = self.row_columns[entry], 0
+                        if j > i:
+                            continue
+                        (<double*>(row + j))[i - first] = data[entry]
+                        while 0 <= j < stop and not wanted[j]:
+                            order[length], wanted[j] = j, 1 << (i - first)
+                            length += 1
+                            j = self.parent[j]
+                        wanted[self.row_columns[entry]] |= 1 << (i - first)
+                        while length:  # stacked so that children come before their parents
+                            top, length = top - 1, length - 1
+                            order[top] = order[length]
+                    diagonal[i - first] = lane(row[i], i - first)
                 for length in range(top, size):
                     j = order[length]
-                    value, row[j] = row[j] * self.inverse_diagonal[j], 0
+                    if j >= first and lane(row[j], j - first) > SMALLEST_PIVOT * diagonal[j - first]:
+                        self.inverse_diagonal[j] = 1 / sqrt(lane(row[j], j - first))
+                    value, row[j] = row[j] * self.inverse_diagonal[j], splat(0)
+                    for i in range(max(first, j + 1), stop):
+                        if wanted[j] >> (i - first) & 1:
+                            rows[filled[j]], values[filled[j]] = i, lane(value, i - first)
+                            filled[j] += 1
                     for entry in range(self.starts[j], filled[j]):
-                        row[self.rows[entry]] -= self.values[entry] * value
-                    self.rows[filled[j]], self.values[filled[j]] = i, value
-                    filled[j] += 1
-                    pivot -= value * value
-                if pivot > SMALLEST_PIVOT * diagonal:
-                    self.inverse_diagonal[i] = pivot ** -0.5
+                        row[rows[entry]] -= values[entry] * value
+                    if 0 <= self.parent[j] < stop:
+                        wanted[self.parent[j]] |= wanted[j]
+                    wanted[j] = 0
+                first = stop
+
+    def columns_by_row(self):
+        """The columns of each row of G in turn, rising to its diagonal."""
+        if self.by_row is None:
+            shape, rows = (self.size, self.size), np.asarray(self.rows[:self.entries])
+            below = csc_array((np.ones(self.entries, bool), rows, np.asarray(self.starts)), shape).tocsr()
+            self.by_row = np.insert(below.indices, below.indptr[1:], np.arange(self.size)).astype(np.intc)
+        return self.by_row
 
     def forward(self, double[:, ::1] block):
         """block <- G^-1 block"""

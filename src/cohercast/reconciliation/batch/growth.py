@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cohercast._checks import Floats, Integers
-from cohercast.reconciliation.batch.rules import Flags, Method, blocks
+from cohercast.reconciliation.absent import Flags
+from cohercast.reconciliation.batch.rules import Method, blocks
 
 _LEAST_LAGS = 24  # to reach a year of months or a day of hours, where a season cancels
 _RECENT_ROWS = 1024
@@ -116,7 +117,7 @@ def from_base_variance(method: Method, mean: Floats, base: Floats, variance: Flo
     leaves, summing = own[:, hierarchy.leaf_positions], hierarchy.summing_matrix
     least, most = leaves @ summing.power(2).T, (np.sqrt(leaves) @ abs(summing).T) ** 2
     bounded = np.fmin(np.fmax(np.where(np.isnan(own), np.sqrt(least * most), own), least), most)
-    return np.where(method.unread, bounded, own)
+    return np.where(method.unread | np.isnan(base), bounded, own)
 
 
 def _mean(values: Floats) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -9,7 +10,8 @@ from cohercast._checks import one_of
 from cohercast.hierarchy.core import Hierarchy, require_hierarchy, require_nonnegative_weights
 from cohercast.hierarchy.structure import Name
 from cohercast.reconciliation import covariance
-from cohercast.reconciliation.batch.least_squares import Estimated, Given, Shrunk, Structural
+from cohercast.reconciliation.batch.bounds import checked_bounds
+from cohercast.reconciliation.batch.least_squares import Estimated, Given, Shrunk, Structural, Unshrunk
 from cohercast.reconciliation.batch.proportions import RULES, Split
 from cohercast.reconciliation.batch.rules import BottomUp, Method, Options
 from cohercast.reconciliation.projection import fixed_positions
@@ -22,7 +24,7 @@ METHODS: dict[str, Callable[[str, Hierarchy, Options], Method]] = {
     "wls_struct": partial(Structural, covariance.structural),
     "wls_var": partial(Estimated, covariance.by_node),
     "wls_level": partial(Estimated, covariance.by_level),
-    "mint_cov": partial(Estimated, covariance.unshrunk),
+    "mint_cov": Unshrunk,
     "mint_shrink": Shrunk,
 }
 
@@ -35,6 +37,7 @@ def choose(
     fixed: Iterable[Name] | None = None,
     proportions: str = RULES[0],
     level: Name | None = None,
+    bounds: Any = None,
 ) -> Method:
     """A method set up for a hierarchy, before it sees any data. `fit` describes the arguments."""
     require_hierarchy(hierarchy)
@@ -47,6 +50,6 @@ def choose(
     if nonnegative:
         require_nonnegative_weights(hierarchy)
     one_of("proportions", proportions, RULES)
-    return set_up(
-        name, hierarchy, Options(bool(center), bool(nonnegative), fixed_positions(fixed, hierarchy), proportions, level)
-    )
+    limits = None if bounds is None else checked_bounds(bounds, hierarchy)
+    options = Options(bool(center), bool(nonnegative), fixed_positions(fixed, hierarchy), proportions, level, limits)
+    return set_up(name, hierarchy, options)

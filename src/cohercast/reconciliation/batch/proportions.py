@@ -1,15 +1,18 @@
 """Top-down and middle-out: each leaf gets a share of the forecast of its anchor, one node above it."""
 
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
+from cohercast import _kernels
 from cohercast._checks import Floats, Integers, as_floats
 from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.hierarchy.structure import Name
+from cohercast.reconciliation.absent import Flags
 from cohercast.reconciliation.batch.rules import Method, Options, Rule, SingleLevel
 from cohercast.reconciliation.residuals import Residuals, refuse_values
 
@@ -36,6 +39,13 @@ class Generation(NamedTuple):
         return np.divide(forecasts, totals, out=even, where=abs(totals) > 1e-12 * sizes)
 
 
+class ShareSums(NamedTuple):
+    """All that historical proportions take from the history."""
+
+    sums: Floats  # of each leaf's values or shares
+    counts: Floats  # of each anchor's complete rows
+
+
 class Split(Method):
     """Works on sums: a node that is a mean of its leaves is scaled to their sum first."""
 
@@ -44,36 +54,60 @@ class Split(Method):
         summing = hierarchy.summing_matrix
         self._sizes: Integers = np.diff(summing.indptr)
         firsts = summing.indptr[:-1]
-        if not self._sizes.all() or (summing.data != np.repeat(summing.data[firsts], self._sizes)).any():
+        changes = np.flatnonzero(summing.data[1:] != summing.data[:-1]) + 1  # each must start a row
+        if not self._sizes.all() or (summing.indptr[np.searchsorted(summing.indptr, changes)] != changes).any():
             raise ValueError("top_down and middle_out need every aggregate to be a plain sum or mean of its leaves")
         self.to_sum: Floats = 1 / summing.data[firsts]
         self._leaves = hierarchy.leaf_positions
-        self._anchors = self._find_anchors(options.level)
-        owners = summing[self._anchors].tocsc()
-        self.anchor_of = self._anchors[owners.indices]  # of each leaf
-        self._siblings = csr_array((np.ones(owners.nnz), owners.indices, owners.indptr))  # (leaves, anchors)
+        self.anchors = self._find_anchors(options.level)
+        self.group_of = np.empty(len(self._leaves), np.intp)  # each leaf's anchor, by its place among the anchors
+        self.group_of[summing[self.anchors].indices] = np.repeat(
+            np.arange(len(self.anchors)), self._sizes[self.anchors]
+        )
+        self.anchor_of = self.anchors[self.group_of]
         self.inputs = () if options.proportions == RULES[0] else ("history",)
         self.generations = [] if self.inputs else self._find_tree()
-        self.reads = np.concatenate([self._anchors, *(generation.children for generation in self.generations)])
+        self.reads = np.concatenate([self.anchors, *(generation.children for generation in self.generations)])
 
-    def fit(self, residuals: Residuals | None, history: ArrayLike | None) -> Rule:
-        if self.inputs:
-            leaves = self._past_leaves(history)
-            totals = self._among_siblings(leaves)
-            shares = self._historical_shares(leaves, totals)
-            return FixedShares(self, residuals, shares, leaves - shares * totals)
-        if history is not None:
-            raise ValueError(f"history is for proportions={RULES[1]!r} or {RULES[2]!r}; say which")
-        return ForecastShares(self, residuals)
+    def first_lacking(self, absent: Flags) -> tuple[int, int, str] | None:
+        if (lacking := super().first_lacking(absent)) is None or lacking[1] in self.anchors:
+            return lacking
+        return *lacking[:2], f"{lacking[2]} unless it splits by the history, with proportions={RULES[1]!r}"
+
+    def fit(self, residuals: Residuals | None, history: Any) -> Rule:
+        if not self.inputs:
+            if history is not None:
+                raise ValueError(f"history is for proportions={RULES[1]!r} or {RULES[2]!r}; say which")
+            return ForecastShares(self, residuals)
+        sums, counts = history if isinstance(history, ShareSums) else self.share_sums(history)
+        if not counts.all():
+            raise ValueError(
+                f"history has 0 complete rows under {self.hierarchy.nodes[self.anchors[counts.argmin()]]!r}"
+            )
+        totals = np.bincount(self.group_of, sums)[self.group_of]
+        shares = np.divide(sums, totals, out=1 / self._sizes[self.anchor_of], where=totals != 0)
+        if residuals is None:
+            return FixedShares(self, residuals, shares, None)
+        leaves = self._past_leaves(history)
+        return FixedShares(self, residuals, shares, leaves - shares * (leaves @ self._siblings @ self._siblings.T))
+
+    def share_sums(self, history: ArrayLike | None, earlier: ShareSums | None = None) -> ShareSums:
+        leaves, starts = self._past_leaves(history), np.flatnonzero(np.diff(self.group_of, prepend=-1, append=-1))
+        relative = self.options.proportions == "average_proportions"
+        sums, counts = _kernels.variant("linear").sum_shares(leaves, starts, self.group_of[starts[:-1]], relative)
+        if counts.min() < len(leaves) and np.isinf(leaves).any():
+            refuse_values("history", self.hierarchy.aggregate(leaves), self.hierarchy, allow_gaps=True)
+        return ShareSums(sums, counts) if earlier is None else ShareSums(earlier.sums + sums, earlier.counts + counts)
+
+    @cached_property
+    def _siblings(self) -> csr_array:
+        """(leaves, anchors)"""
+        return csr_array((np.ones(len(self.group_of)), self.group_of, np.arange(len(self.group_of) + 1)))
 
     def straddles_anchors(self) -> bool:
         """Whether a node outside the anchors' trees holds only some of an anchor's leaves."""
         held = ((self.hierarchy.summing_matrix[np.flatnonzero(self.unread)] != 0) @ self._siblings).tocoo()
-        return bool((held.data < self._sizes[self._anchors][held.col]).any())
-
-    def _among_siblings(self, leaves: Floats) -> Floats:
-        """For each leaf, the sum over its anchor's leaves."""
-        return np.asarray(leaves @ self._siblings @ self._siblings.T)
+        return bool((held.data < self._sizes[self.anchors][held.col]).any())
 
     def _find_anchors(self, level: Name | None) -> Integers:
         hierarchy, leaves = self.hierarchy, len(self._leaves)
@@ -98,7 +132,7 @@ class Split(Method):
         owner, firsts = self.anchor_of[summing.indices], summing.indptr[:-1]
         inside = np.minimum.reduceat(owner, firsts) == np.maximum.reduceat(owner, firsts)
         inside &= self._sizes < self._sizes[owner[firsts]]
-        inside[self._anchors] = inside[self._leaves] = True
+        inside[self.anchors] = inside[self._leaves] = True
         # Of two nodes with the same leaves, the one in the smaller level is the parent.
         level_sizes = np.bincount(hierarchy.level_index)[hierarchy.level_index]
         is_leaf = np.isin(np.arange(len(inside)), self._leaves)
@@ -134,23 +168,10 @@ class Split(Method):
                 f"{self.options.proportions} needs history: past values, (rows, {leaves}) of the leaves or "
                 f"(rows, {nodes})"
             )
-        if values.shape[1] == nodes:
-            values = by_label("history", history, hierarchy.nodes)[:, self._leaves]
-        else:
-            values = by_label("history", history, hierarchy.leaves)
-        if np.isinf(values).any():
-            refuse_values("history", hierarchy.aggregate(values), hierarchy, allow_gaps=True)
-        return values
-
-    def _historical_shares(self, values: Floats, totals: Floats) -> Floats:
-        complete = ~np.isnan(totals)
-        if len(lacking := self.anchor_of[~complete.any(axis=0)]):
-            raise ValueError(f"history has 0 complete rows under {self.hierarchy.nodes[lacking[0]]!r}")
-        if self.options.proportions == "average_proportions":
-            values = np.divide(values, totals, out=np.zeros(values.shape), where=complete & (totals != 0))
-        sums = np.where(complete, values, 0).sum(axis=0, keepdims=True)
-        totals = self._among_siblings(sums)
-        return np.asarray(np.divide(sums[0], totals[0], out=1 / self._sizes[self.anchor_of], where=totals[0] != 0))
+        if values.shape[1] == leaves:
+            return by_label("history", history, hierarchy.leaves)
+        values = by_label("history", history, hierarchy.nodes)
+        return values[:, -leaves:] if hierarchy._order is None else values.take(self._leaves, axis=1)
 
 
 class ForecastShares(SingleLevel):
@@ -212,17 +233,43 @@ class FixedShares(SingleLevel):
 
     method: Split
 
-    def __init__(self, method: Split, residuals: Residuals | None, shares: Floats, strays: Floats) -> None:
+    def __init__(self, method: Split, residuals: Residuals | None, shares: Floats, strays: Floats | None) -> None:
         super().__init__(method, residuals)
         self._weights, self._strays = shares * method.to_sum[method.anchor_of], strays
 
     def leaves(self, base: Floats) -> Floats:
-        return np.asarray(base[:, self.method.anchor_of] * self._weights)
+        return np.asarray(base.take(self.method.anchor_of, axis=1) * self._weights)
+
+    def reconcile(self, base: Floats) -> Floats:
+        if len(self.method.anchors) > 1:
+            return super().reconcile(base)
+        # Every node has a share of its own, so each row is a multiple of one.
+        top = self.bounded(base[:, self.method.anchors])
+        return np.asarray(top * self.hierarchy.aggregate(self.bounded(self._weights)))
 
     def past_errors(self, residuals: Residuals) -> Floats:
-        """A leaf's share of its anchor's error, plus how far it strayed. The newest rows of both go together."""
-        known = ~np.isnan(self._strays)
-        ranked = np.argsort(known, axis=0, kind="stable")[::-1]  # each leaf's known rows, newest first
-        ages = np.arange(len(residuals.rows))[::-1, None] % known.sum(axis=0)
-        strays = np.take_along_axis(self._strays, np.take_along_axis(ranked, ages, axis=0), axis=0)
-        return self.leaves(residuals.rows) + strays
+        """A leaf's share of its anchor's error, plus how far it strays. The newest rows of both go together."""
+        lasting, fresh, counts = self._split_strays
+        ages = np.arange(len(residuals.rows))[::-1, None] % counts
+        return self.leaves(residuals.rows) + lasting + np.take_along_axis(fresh, ages, axis=0)
+
+    def lasting_error(self) -> Floats:
+        return self.hierarchy.aggregate(self._split_strays[0])
+
+    @cached_property
+    def _split_strays(self) -> tuple[Floats, Floats, Integers]:
+        """What lasts of the newest stray; what was new in each, newest first; and each leaf's number of those.
+
+        Shares drift, so a leaf that is far from its share now will be so again. One persistence serves all leaves,
+        which keeps their strays adding up to 0.
+        """
+        assert self._strays is not None
+        assert self.residuals is not None
+        known, steps = ~np.isnan(self._strays), self.residuals.steps
+        ranked, counts = np.argsort(known, axis=0, kind="stable")[::-1], known.sum(axis=0)
+        strays = np.nan_to_num(np.take_along_axis(self._strays, ranked, axis=0), copy=False)
+        power, products = np.einsum("tj,tj->j", strays, strays), np.einsum("tj,tj->j", strays[:-steps], strays[steps:])
+        persistence = max((products[power > 0] / power[power > 0]).mean(), 0) if power.any() else 0
+        lasting = persistence * strays[0]
+        strays[:-steps] -= persistence * strays[steps:]
+        return lasting, strays, np.where(counts > 2 * steps, counts - steps, counts)

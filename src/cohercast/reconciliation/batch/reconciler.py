@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 from cohercast._checks import Floats, as_floats
 from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.hierarchy.structure import Name
-from cohercast.reconciliation.batch.forecast import BatchForecast
+from cohercast.reconciliation.absent import Flags, patterns
+from cohercast.reconciliation.batch.forecast import BatchForecast, Part
 from cohercast.reconciliation.batch.methods import choose
-from cohercast.reconciliation.batch.rules import Flags, Method, blocks
-from cohercast.reconciliation.residuals import Residuals, checked_residuals, refuse_values
+from cohercast.reconciliation.batch.rules import Method, Rule, blocks
+from cohercast.reconciliation.residuals import LARGEST_VALUE, Residuals, checked_residuals, place, refuse_values
 
 
 class BatchReconciler:
@@ -28,17 +29,19 @@ class BatchReconciler:
         The nodes whose history has stayed at or above 0.
     """
 
-    def __init__(self, method: Method, residuals: ArrayLike | None, history: ArrayLike | None) -> None:
+    def __init__(self, method: Method, residuals: ArrayLike | Residuals | None, history: Any) -> None:
         self.hierarchy, self.method, self.nonnegative = method.hierarchy, method.name, method.options.nonnegative
-        self._method = method
+        self._method, self.bounds = method, method.options.bounds
         self.horizons: tuple[int, ...] = ()  # the axis that residuals and base forecasts have before the nodes
-        values = None if residuals is None else by_label("residuals", residuals, self.hierarchy.nodes)
-        if values is not None and values.ndim == 3 and values.shape[1]:
+        if residuals is None or isinstance(residuals, Residuals):
+            self.rules = [method.fit(residuals, history)]
+        elif (values := by_label("residuals", residuals, self.hierarchy.nodes)).ndim == 3 and values.shape[1]:
             self.horizons = values.shape[1:2]
-            self.rules = [method.fit(self._at_horizon(values, j), history) for j in range(values.shape[1])]
+            self.rules = [self._at_horizon(values, j, history) for j in range(values.shape[1])]
         else:
-            self.rules = [method.fit(None if values is None else self._checked(values), history)]
-        self.never_negative = False if history is None else _never_negative(history, self.hierarchy)
+            self.rules = [self._fitted(values, history)]
+        needed = history is not None and (self.rules[0].has_errors or "history" not in method.inputs)
+        self.never_negative = _never_negative(history, self.hierarchy) if needed else False
 
     @property
     def intensity(self) -> float | Floats | None:
@@ -46,38 +49,59 @@ class BatchReconciler:
         return np.array([rule.intensity for rule in self.rules]) if self.horizons and first is not None else first
 
     def apply(self, base: ArrayLike) -> BatchForecast:
-        """Reconcile base forecasts of shape (..., nodes): horizons, sample paths, or both."""
+        """Reconcile base forecasts of shape (..., nodes): horizons, sample paths, or both. NaN is no forecast."""
         values, nodes = by_label("base", base, self.hierarchy.nodes), len(self.hierarchy.nodes)
         if values.shape[-1 - len(self.horizons) :] != (*self.horizons, nodes):
             before = "".join(f", and the one before it the residuals' {count} horizons" for count in self.horizons)
             raise ValueError(f"base has shape {values.shape}, but its last axis must hold the {nodes} nodes{before}")
-        if self._method.reads is not None:
-            values = np.where(np.isnan(values) & self._method.unread, 0, values)
-        refuse_values("base", values, self.hierarchy, allow_gaps=False)
         rows = values.reshape(-1, len(self.rules), nodes)
-        mean = np.empty(rows.shape)
-        for j, rule in enumerate(self.rules):
-            for block in blocks(len(rows), nodes):
-                mean[block, j] = rule.reconcile(rows[block, j])
-        return BatchForecast(self, mean.reshape(values.shape), values)
+        parts = [Part(slice(None), j, None) for j in range(len(self.rules))]
+        if not np.vdot(values, values) <= LARGEST_VALUE**2:
+            parts = self._by_gaps(values) or parts
+            rows = np.where(np.isnan(rows), 0, rows)
+        if len(parts) == 1 and len(blocks(len(rows), nodes)) == 1:  # spares a copy
+            mean = self.rules[0].without(parts[0].absent).reconcile(rows[:, 0])
+        else:
+            mean = np.empty(rows.shape)
+            for own, j, absent in parts:
+                rule, index = self.rules[j].without(absent), np.arange(len(rows))[own]
+                for block in blocks(len(index), nodes):
+                    mean[index[block], j] = rule.reconcile(rows[index[block], j])
+        return BatchForecast(self, mean.reshape(values.shape), rows, parts)
 
     def __repr__(self) -> str:
         shrinkage = f", intensity={self.intensity:.4g}" if isinstance(self.intensity, float) else ""
         horizons = "".join(f", {count} horizons" for count in self.horizons)
         return f"BatchReconciler({self.hierarchy}, {self.method!r}{shrinkage}{horizons})"
 
-    def _checked(self, rows: Floats) -> Residuals:
-        if self._method.reads is not None and rows.shape[1:] == self._method.unread.shape:
-            known = ~np.isnan(rows)
-            absent = self._method.unread & (known.sum(axis=0) < 2)
-            rows = np.where(absent & known.any(axis=1, keepdims=True), 0, rows)
-        return checked_residuals(rows, self.hierarchy, self._method.options.center)
+    def _by_gaps(self, values: Floats) -> list[Part]:
+        """The rows of each horizon that lack the same forecasts; none if gaps do not change the method's rule."""
+        refuse_values("base", values, self.hierarchy, allow_gaps=True)
+        absent = np.isnan(values).reshape(-1, values.shape[-1])
+        if (lacking := self._method.first_lacking(absent)) is not None:
+            row, node, why = lacking
+            where = place(np.unravel_index(row, values.shape[:-1]))
+            raise ValueError(f"base holds nan at {where}node {self.hierarchy.nodes[node]!r}, {why}")
+        if not self._method.projects:
+            return []
+        parts = []
+        for j in range(len(self.rules)):
+            own = absent[j :: len(self.rules)]
+            groups = [(rows, own[rows[0]] if own[rows[0]].any() else None) for rows in patterns(own)]
+            parts += [Part(rows if len(groups) > 1 else slice(None), j, gaps) for rows, gaps in groups]
+        return parts
 
-    def _at_horizon(self, residuals: Floats, index: int) -> Residuals:
+    def _fitted(self, rows: Floats, history: Any, steps: int = 1) -> Rule:
+        method = self._method
+        optional = method.projects or method.unread
+        residuals = checked_residuals(rows, self.hierarchy, method.options.center, optional)
+        return method.fit(residuals if steps == 1 else residuals._replace(steps=steps), history)
+
+    def _at_horizon(self, residuals: Floats, index: int, history: Any) -> Rule:
         try:
-            return self._checked(residuals[:, index])
+            return self._fitted(residuals[:, index], history, index + 1)
         except ValueError as error:
-            raise ValueError(f"in residuals[:, {index}], {error}") from None
+            raise ValueError(f"with residuals[:, {index}], {error}") from None
 
 
 def _never_negative(history: ArrayLike, hierarchy: Hierarchy) -> Flags:
@@ -100,6 +124,7 @@ def fit(
     proportions: str = "forecast_proportions",
     history: ArrayLike | None = None,
     level: Name | None = None,
+    bounds: Any = None,
 ) -> BatchReconciler:
     """Fit a batch method, to apply to any number of base forecasts.
 
@@ -123,15 +148,20 @@ def fit(
         Past values, oldest first. A node that has stayed at or above 0 gets no quantile below 0.
     level : str, optional
         The level that middle_out keeps.
+    bounds : (lower, upper), or mapping of node names to such pairs, optional
+        For the least-squares methods: the optimum within them. Each side is None, one number for all nodes,
+        an array of shape (nodes,), or a mapping of some nodes' names to numbers.
 
     Examples
     --------
     >>> h = Hierarchy.from_edges({"total": ["north", "south"]})
     >>> fit(h, "ols").apply([12, 4, 5]).mean
     array([11.,  5.,  6.])
+    >>> fit(h, "ols", bounds={"total": (None, 10)}).apply([12, 4, 5]).mean
+    array([10. ,  4.5,  5.5])
     """
     return BatchReconciler(
-        choose(hierarchy, method, center, nonnegative, fixed, proportions, level), residuals, history
+        choose(hierarchy, method, center, nonnegative, fixed, proportions, level, bounds), residuals, history
     )
 
 
@@ -143,7 +173,7 @@ def reconcile(
     center: bool = False,
     nonnegative: bool = False,
     fixed: Iterable[Name] | None = None,
-    **split: Any,
+    **options: Any,
 ) -> BatchForecast:
     """Reconcile base forecasts of shape (..., nodes) in one go: ``fit(...).apply(base)``.
 
@@ -153,4 +183,4 @@ def reconcile(
     >>> reconcile([12, 4, 5], h, "ols", fixed=["total"]).mean
     array([12. ,  5.5,  6.5])
     """
-    return fit(hierarchy, method, residuals, center, nonnegative, fixed, **split).apply(base)
+    return fit(hierarchy, method, residuals, center, nonnegative, fixed, **options).apply(base)

@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-from cohercast._checks import Floats, Integers
+from cohercast._checks import Floats, Integers, first_index
 from cohercast.hierarchy import Hierarchy
 from cohercast.hierarchy.structure import Name
+from cohercast.reconciliation.absent import Flags
+from cohercast.reconciliation.batch.bounds import Bounds
 from cohercast.reconciliation.covariance import Covariance, sample_covariance
 from cohercast.reconciliation.residuals import Residuals
 
-Flags: TypeAlias = NDArray[np.bool_]
 _BLOCK_VALUES = 2**20
 
 
@@ -31,6 +31,7 @@ class Options(NamedTuple):
     fixed: Integers
     proportions: str
     level: Name | None
+    bounds: Bounds | None
 
 
 class Method(ABC):
@@ -42,16 +43,20 @@ class Method(ABC):
         What its means depend on, besides the base forecasts. Intervals always need residuals.
     reads : array of int, or None for all
         The nodes whose base forecasts and residuals it uses. The others' may be NaN.
+    projects : bool
+        Whether it is least squares, which can hold nodes fixed or within bounds, and do without some forecasts.
     """
 
     inputs: tuple[str, ...] = ()
     reads: Integers | None = None
-    holds_nodes_fixed = False
+    projects = False
+    uses_correlations = False
 
     def __init__(self, name: str, hierarchy: Hierarchy, options: Options) -> None:
         self.name, self.hierarchy, self.options = name, hierarchy, options
-        if len(options.fixed) and not self.holds_nodes_fixed:
-            raise ValueError(f"{name} cannot hold nodes fixed; use a least-squares method such as wls_struct")
+        if not self.projects and (len(options.fixed) or options.bounds is not None):
+            held = "fixed" if len(options.fixed) else "within bounds"
+            raise ValueError(f"{name} cannot hold nodes {held}; use a least-squares method such as wls_struct")
 
     @cached_property
     def unread(self) -> Flags:
@@ -59,8 +64,15 @@ class Method(ABC):
         unread[slice(None) if self.reads is None else self.reads] = False
         return unread
 
+    def first_lacking(self, absent: Flags) -> tuple[int, int, str] | None:
+        """The first row and node of (rows, nodes) whose forecast is absent but needed, and why it is needed."""
+        if not (lacking := absent & ~self.unread).any():
+            return None
+        row, node = first_index(lacking)
+        return row, node, f"which {self.name} needs"
+
     @abstractmethod
-    def fit(self, residuals: Residuals | None, history: ArrayLike | None) -> "Rule": ...
+    def fit(self, residuals: Residuals | None, history: Any) -> "Rule": ...
 
 
 class Rule(ABC):
@@ -83,9 +95,17 @@ class Rule(ABC):
     def past_errors(self, residuals: Residuals) -> Floats:
         """One row for each of the residuals', in the form that `leaf_errors` takes."""
 
+    def without(self, absent: Flags | None) -> "Rule":
+        """The rule for rows that lack forecasts of these nodes."""
+        return self
+
     def leaf_errors(self, errors: Floats, base: Floats) -> Floats:
         """The reconciled leaves' errors, from (draws, 1 or rows of base, ...) errors; by default those themselves."""
         return errors
+
+    def lasting_error(self) -> Floats | float:
+        """The part of each node's error that is known already, and so does not grow with the horizon."""
+        return 0.0
 
     @property
     def has_errors(self) -> bool:
@@ -138,13 +158,16 @@ class BottomUp(Method):
         super().__init__(name, hierarchy, options)
         self.reads = hierarchy.leaf_positions
 
-    def fit(self, residuals: Residuals | None, history: ArrayLike | None) -> Rule:
+    def fit(self, residuals: Residuals | None, history: Any) -> Rule:
         return OwnLeaves(self, residuals)
 
 
 class OwnLeaves(SingleLevel):
     def leaves(self, base: Floats) -> Floats:
         return base.take(self.hierarchy.leaf_positions, axis=1)
+
+    def reconcile(self, base: Floats) -> Floats:
+        return self.hierarchy._from_leaves_of(self.bounded(base))
 
     def past_errors(self, residuals: Residuals) -> Floats:
         return self.leaves(residuals.rows)

@@ -19,7 +19,7 @@ from cohercast.io.state import resumed
 from cohercast.reconciliation.forecast import concatenate
 
 _BAR = 1000
-_SNAPSHOTS, _MOST_WEIGHTS, _MOST_SECTIONS = 60, 10**5, 24
+_SNAPSHOTS, _MOST_WEIGHTS = 60, 10**5
 
 
 def run(
@@ -98,7 +98,7 @@ class _Trace:
 
     def add(self, replay: Replay, piece: Piece) -> None:
         key, r = piece.key, piece.reconciler
-        if key not in self._pieces and len(self._pieces) == _MOST_SECTIONS:
+        if key.series not in replay.memory.groups[: shared.MOST_SERIES]:
             return
         if self._pieces[key] and self._pieces[key][-1][0].layout is not piece.layout:
             self._pieces[key], self._weights[key] = [], []

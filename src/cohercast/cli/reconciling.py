@@ -41,8 +41,17 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
     frame, past, models = given.pop("forecasts"), given.pop("fitted", None), given.pop("models", None)
     levels, quantiles = given.pop("levels", None), given.pop("quantiles", None)
     suffixes = quantile_suffixes(levels or (shared.LEVELS if past and not quantiles else None), quantiles)
-    result = batch.Reconciled(with_all_nodes(frame, structure), structure, method, past, models, given)
-    shared.write_table(result.frame(suffixes), output)
+    frame = with_all_nodes(frame, structure)
+    parts = list(batch.parts(frame, structure, method, past, models, given))
+    with shared.progress(len(parts), "Reconciling", parts) as counted:
+        table = batch.with_results(frame, counted, suffixes)
+    shared.write_table(table, output)
     if pages:
-        results = {model: result.of_model(model) for model in result.models}
-        shared.write_page(report, pages.reconciliation_page(results, times=dict.fromkeys(results, result.times())))
+        shown = {
+            ", ".join(filter(None, (model, part.series))): (part.reconciled, model)
+            for part in parts[: shared.MOST_SERIES]
+            for model in part.reconciled.models
+        }
+        results = {name: each.of_model(model) for name, (each, model) in shown.items()}
+        times = {name: each.times() for name, (each, _) in shown.items()}
+        shared.write_page(report, pages.reconciliation_page(results, times=times))

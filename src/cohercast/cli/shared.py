@@ -13,6 +13,7 @@ from cohercast.io import writing
 from cohercast.io.reading import Dialect
 
 LEVELS = (80, 95)  # of the intervals, unless others are asked for
+MOST_SERIES = 12  # in a report on a purely temporal hierarchy
 
 
 def take_dialect(options: dict[str, Any]) -> Dialect:
@@ -43,8 +44,8 @@ def refuse_options(reason: str, **options: Any) -> None:
             raise ValueError(f"--{name.replace('_', '-')} {reason}")
 
 
-def progress(length: int, label: str) -> Any:
-    return click.progressbar(length=length, label=label, file=sys.stderr, hidden=not sys.stderr.isatty())
+def progress(length: int, label: str, items: Iterable[Any] | None = None) -> Any:
+    return click.progressbar(items, length=length, label=label, file=sys.stderr, hidden=not sys.stderr.isatty())
 
 
 def write_table(table: Any, path: Path | None, keep_others: bool = False) -> None:

@@ -1,7 +1,8 @@
 """Batch reconciliation of a long frame."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from cohercast.frames import aligned, hierarchies
 from cohercast.frames.aligned import Aligned, Stretch
 from cohercast.frames.columns import TARGET, TIME, Frame, plain_times, quantile_suffixes
 from cohercast.frames.completion import with_all_nodes
+from cohercast.frames.layout import Layout
+from cohercast.frames.timeline import Timeline
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.batch import growth
 from cohercast.reconciliation.batch.forecast import Marginals, floored, gaussian_quantile
@@ -42,6 +45,7 @@ def reconcile(
     frame : data frame of ``unique_id``, ``ds``, perhaps ``cutoff``, and one column a model
         Rows are added at its end for nodes that it leaves out.
     S_df, tags : Nixtla's summing matrix and levels; or a `Hierarchy` in place of both
+        With a temporal one, frames are in the form that `aggregate_time` gives.
     method : str, or a list of them
         It may stand in the place of `tags`: ``reconcile(frame, hierarchy, "ols")``.
     fitted : data frame of ``unique_id``, ``ds``, ``y`` and each model's fitted values, optional
@@ -68,10 +72,49 @@ def reconcile(
     for name in methods:
         kept = None if several and "middle_out" in methods and name != "middle_out" else middle_level
         own = options | {"middle_level": kept, "freq": freq}
-        frame = Reconciled(Frame.of(frame, "frame"), hierarchy, name, past, chosen, own).frame(
-            quantile_suffixes(level, quantiles)
-        )
+        rows = Frame.of(frame, "frame")
+        frame = with_results(rows, parts(rows, hierarchy, name, past, chosen, own), quantile_suffixes(level, quantiles))
     return frame
+
+
+class Part(NamedTuple):
+    """Rows that are reconciled together: all, or under a purely temporal hierarchy those of one series."""
+
+    series: str | None
+    rows: Any
+    reconciled: "Reconciled"
+
+
+def parts(
+    frame: Frame,
+    hierarchy: Hierarchy,
+    method: str,
+    fitted: Frame | None,
+    models: Sequence[str] | None,
+    options: dict[str, Any],
+) -> Iterator[Part]:
+    if hierarchy.period == 1:
+        yield Part(None, slice(None), Reconciled(frame, hierarchy, method, fitted, models, options))
+        return
+    layout, chosen = Layout(hierarchy), list(map(str, frame.models(models)))
+    times = [each.times(TIME) for each in (frame, fitted) if each is not None]
+    timeline = Timeline(*times, freq=options.get("freq"), holidays=False)
+    past = {} if fitted is None else {series: part for series, part, _ in layout.by_period(fitted, timeline)}
+    for series, part, rows in layout.by_period(frame, timeline):
+        if fitted is not None and series not in past:
+            raise ValueError(f"{fitted.source} has no rows for {series!r}")
+        yield Part(
+            series, rows, Reconciled(part, hierarchy, method, past.get(series), chosen, options | {"freq": None})
+        )
+
+
+def with_results(frame: Frame, parts: Iterable[Part], quantiles: Mapping[str, float]) -> Any:
+    """The forecasts' frame, with each model's mean and a column for each suffix and quantile."""
+    columns: dict[str, Floats] = defaultdict(lambda: np.empty(len(frame.table)))
+    for part in parts:
+        for name, values in part.reconciled.columns(quantiles).items():
+            columns[name][part.rows] = values
+    return frame.with_columns(columns)
 
 
 class Reconciled:
@@ -92,8 +135,7 @@ class Reconciled:
         if fitted is not None:
             fitted.column(TARGET)  # refuses a frame without it
 
-    def frame(self, quantiles: Mapping[str, float]) -> Any:
-        """The forecasts' frame, with each model's mean and a column for each suffix and quantile."""
+    def columns(self, quantiles: Mapping[str, float]) -> dict[str, Floats]:
         columns, cells, bounds = {}, self._ahead.cells, self._method.options.bounds
         never_negative = bool(quantiles) and aligned.never_negative(self._ahead, self._past)
         for model in self.models:
@@ -102,7 +144,7 @@ class Reconciled:
             floor = self._method.options.nonnegative or (bool(quantiles) and floored(mean, variance, never_negative))
             for suffix, q in quantiles.items():
                 columns[name + suffix] = gaussian_quantile(mean, variance, q, floor, bounds).reshape(-1)[cells]
-        return self._ahead.frame.with_columns(columns)
+        return columns
 
     def times(self) -> Any:
         """What each row of `of_model` is a forecast for."""

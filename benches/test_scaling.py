@@ -1,6 +1,7 @@
 """Fitted slopes of log time against log size, peak memory, and latency."""
 
 import ctypes
+import json
 import subprocess
 import sys
 import time
@@ -154,6 +155,18 @@ def test_memory(timed, report):
         peak = peak_memory(call)
         if timed:
             report("Peak memory", Work=work, Allocated=peak)
+
+
+@pytest.mark.parametrize(("items", "days"), [(7, 65), (100, 32), (3049, 32)])
+def test_daily_updates(items, days, timed, report):
+    if not timed and items > 7:
+        pytest.skip("the smallest size executes the same code")
+    command = [sys.executable, "-m", "benches.daily", str(items), str(days if timed else 2)]
+    found = json.loads(subprocess.check_output(command))
+    if timed:
+        times = {name.title(): duration(found[name]) for name in ("load", "update", "save")}
+        sizes = {"State": f"{found['file'] / 1e6:,.0f} MB", "Peak_of_the_process": f"{found['peak'] / 1e6:,.0f} MB"}
+        report("Daily updates", Nodes=f"{found['nodes']:,}", Reach=found["reach"], **times, **sizes)
 
 
 def test_import_time(timed, report):

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -17,6 +16,7 @@ from tests.test_frames import as_array
 from tests.test_live import HOUR, assert_same, batches
 from tests.test_scheduled import KILLED_AT_RENAME, read
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 GROWN = cc.Hierarchy.from_edges({"total": ["east", "west"], "east": ["a", "b"], "west": ["d", "e", "f"]})
 
 
@@ -187,8 +187,7 @@ def in_python(story):
     live, parts = cc.frames.Reconciler(story.stages[0], [80, 95], reach=5), []
     for _, h, forecasts, actuals, plan in story.days():
         live = live.with_hierarchy(h)
-        with warnings.catch_warnings(action="error"):
-            parts.append(live.update(forecasts, actuals, fixed=plan))
+        parts.append(live.update(forecasts, actuals, fixed=plan))
     return pd.concat(parts, ignore_index=True)
 
 

@@ -98,16 +98,18 @@ def test_the_lowest_versions_that_are_declared(wheel, tmp_path):
     )
 
 
-def test_real_statsforecast_output_goes_through_the_readmes_lines(wheel, tmp_path):
-    lines = next(block for block in python_blocks(ROOT / "README.md") if "statsforecast" in block)
-    assert len([line for line in lines.splitlines() if line.strip()]) < 10
-    sales = """
+SALES = """
 import numpy as np, pandas as pd
 day, shop = np.divmod(np.arange(400 * 4), 4)
 y = 50 + 9 * np.sin(2 * np.pi * day / 7) + 3 * np.random.default_rng(0).normal(size=len(day))
 sales = pd.DataFrame({"state": np.array(list("AABB"))[shop], "shop": shop.astype(str), "y": y})
 sales["ds"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")
 """
+
+
+def test_real_statsforecast_output_goes_through_the_readmes_lines(wheel, tmp_path):
+    lines = next(block for block in python_blocks(ROOT / "README.md") if "statsforecast" in block)
+    assert len([line for line in lines.splitlines() if line.strip()]) < 10
     checks = """
 wide = cv.pivot(index=["cutoff", "ds"], columns="unique_id", values="SeasonalNaive/online")
 assert np.allclose(wide["total"], wide["A"] + wide["B"]) and "SeasonalNaive/online-hi-80" in cv
@@ -124,5 +126,22 @@ lower, upper = (batch[f"SeasonalNaive/mint_shrink-{end}-80"] for end in ("lo", "
 assert 0.7 < batch["y"].between(lower, upper).mean() < 0.9
 """
     Environment(tmp_path, f"{wheel}[frames]", "statsforecast", "hierarchicalforecast").python(
-        "-c", sales + lines + checks
+        "-c", SALES + lines + checks
+    )
+
+
+def test_real_statsforecast_goes_from_a_backtest_to_a_daily_job(wheel, tmp_path):
+    lines = next(block for block in python_blocks(ROOT / "docs/going-live.md") if "statsforecast" in block)
+    assert len(lines.splitlines()) < 25
+    days = """
+for today in everything["ds"].unique()[-3:]:
+    daily_job(everything[everything["ds"] <= today])
+    result = pd.read_parquet(f"coherent-{today:%F}.parquet")
+    wide = result.pivot(index="ds", columns="unique_id", values="AutoETS/online")
+    assert wide.shape == (7, 7) and np.allclose(wide["total"], wide["A"] + wide["B"]) and result.notna().all().all()
+assert 0.7 < backtest["y"].between(backtest["AutoETS/online-lo-80"], backtest["AutoETS/online-hi-80"]).mean() < 0.9
+assert cc.frames.Reconciler.load("sales.state").reconciler("AutoETS").ticks == 69
+"""
+    Environment(tmp_path, f"{wheel}[frames]", "statsforecast").python(
+        "-c", SALES + "everything, sales = sales, sales[:-12]\n" + lines + days
     )

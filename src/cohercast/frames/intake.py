@@ -8,7 +8,7 @@ import numpy as np
 
 from cohercast._checks import Floats, Integers, refuse_dense
 from cohercast.frames.columns import CUTOFF, ID, PANEL_LIMIT, TIME, Frame, Times, shorten
-from cohercast.frames.layout import NODE, Layout, Named, ids_of
+from cohercast.frames.layout import NODE, Named, ids_of
 from cohercast.frames.memory import BEFORE_ALL, Change, Memory, Panel
 from cohercast.frames.steps import Stamps, distinct
 from cohercast.frames.timeline import Earlier, Timeline
@@ -76,7 +76,7 @@ class Intake:
         self.repeated = not is_fresh.any() and not changed.any()
         wanted = min(batch, int(new.cutoffs[changed.any(axis=1)].min(initial=batch)))
         self.first_wanted = int(np.searchsorted(merged.cutoffs, wanted))
-        changes = self._changes(layouts, new, given, wanted)
+        changes = self._changes(new, merged, given, wanted)
         if len(layouts) > 1 and is_fresh.any():
             outside = ~np.isin(named.names, [n for s in memory.groups for n in self.layout.names(s)])
             if (strangers := outside[named.codes] & (new.cutoffs >= batch)[rows]).any():
@@ -156,16 +156,18 @@ class Intake:
                 "same cutoffs"
             )
 
-    def _changes(self, layouts: list[Layout], new: Panel, given: Any, wanted: int) -> tuple[Change, ...]:
+    def _changes(self, new: Panel, merged: Panel, given: Any, wanted: int) -> tuple[Change, ...]:
         """A new hierarchy holds from the first new cutoff, or from an earlier one that comes again with its nodes."""
         changes = self._before.changes
         if not changes or changes[-1].cutoff is not None:
             return changes
-        was, becomes = (np.isin(new.names, layout.nodes) for layout in layouts[-2:])
+        was, becomes = (np.isin(new.names, layout.nodes) for layout in self._before.layouts[-2:])
         suits = given[:, becomes & ~was].all(axis=1) & ~given[:, was & ~becomes].any(axis=1)
         starts = new.cutoffs[(suits & (new.cutoffs >= wanted)) | (new.cutoffs > self._before.last_cutoff)]
         if not len(starts):
             return changes
+        for values in merged.columns.values():  # what came for the old nodes at those cutoffs is void
+            values[np.ix_(merged.cutoffs >= starts[0], was & ~becomes)] = np.nan
         earlier = (change for change in changes if change.cutoff is not None and change.cutoff < starts[0])
         return (*earlier, Change(int(starts[0]), changes[-1].hierarchy))
 

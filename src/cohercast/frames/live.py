@@ -124,9 +124,9 @@ class Reconciler:
             Overrides for this update, which the other nodes adjust to. Nothing is learned from them.
             Without values, the nodes keep their base forecasts.
         """
-        given = {"forecasts": forecasts, "actuals": actuals, "fitted": fitted}
+        given = {"forecasts": forecasts, "actuals": _unless_empty(actuals), "fitted": fitted}
         new, known, past = (None if frame is None else Frame.of(frame, name) for name, frame in given.items())
-        update = Update(self.memory, self.options, new, known, past, fixed)
+        update = Update(self.memory, self.options, new, known, past, _unless_empty(fixed))
         self.memory, self.remarks = update.memory, update.losses + update.remarks
         for loss in update.losses:
             warnings.warn(loss, stacklevel=2)
@@ -201,3 +201,8 @@ class Reconciler:
 
     def __repr__(self) -> str:
         return f"frames.Reconciler({self.hierarchy}, models {self.memory.models})"
+
+
+def _unless_empty(frame: Any) -> Any:
+    """On some days no value arrives, or nothing is overridden."""
+    return None if getattr(frame, "shape", (1,))[0] == 0 else frame

@@ -110,9 +110,9 @@ class Replay:
     def new_reconciler(self, key: Key, layout: Layout, horizons: list[int]) -> OnlineReconciler:
         settings = dict(self._settings)
         if layout.temporal:
-            settings |= {"lead": key.lead} if key.lead else {}
+            settings["lead"] = key.lead
         else:
-            settings = {**settings, "horizon": horizons}
+            settings = {"season": self.memory.calendar.season, **settings, "horizon": horizons}
         if settings.get("fixed"):
             settings["fixed"] = [node for node in settings["fixed"] if str(node) not in self.memory.retired]
         reconciler = OnlineReconciler(layout.hierarchy, **settings)
@@ -242,8 +242,8 @@ class _Walk:
         return self._rows[part], slots
 
     def _one(self, cutoff: int, method: Callable[..., Forecast]) -> None:
-        base, _ = self._inputs(cutoff, cutoff + 1, np.zeros(1, np.intp), 1)
-        forecast = method(base[0])
+        base, quantiles = self._inputs(cutoff, cutoff + 1, np.zeros(1, np.intp), 1)
+        forecast = method(base[0], base_quantiles=_part(quantiles, 0))
         self._hand_over(cutoff, cutoff + 1, [forecast[None]])
 
     def _many(self, first: int, last: int) -> None:
@@ -252,13 +252,13 @@ class _Walk:
         breaks = (np.flatnonzero(np.diff(ticks) > 1) + 1).tolist()
         padded = (ticks[-1] - ticks[0] + 1 - count) * np.prod(self._tick_shape) <= _CALL_VALUES * len(breaks)
         places = ticks - ticks[0] if padded else np.arange(count)
-        base, _ = self._inputs(first, last, places, int(places[-1]) + 1)
+        base, quantiles = self._inputs(first, last, places, int(places[-1]) + 1)
         parts = []
         for a, b in pairwise([0, *([] if padded else breaks), count]):
             self._observe(int(ticks[a]) - 1)
             self.now, span = int(ticks[b - 1]), slice(places[a], places[b - 1] + 1)
             observed = self._replay.observed(self._observed, int(ticks[a]), self.now + 1)
-            parts.append(self.reconciler.run(base[span], observed))
+            parts.append(self.reconciler.run(base[span], observed, base_quantiles=_part(quantiles, span)))
         self._hand_over(first, last, [parts[0][places]] if padded and breaks else parts)
 
     def _observe(self, stop: int) -> None:

@@ -48,7 +48,7 @@ def write(path: Path, memory: Memory, options: Options) -> None:
             "options": {**vars(options), "timing": options.timing._asdict()},
             "hierarchy": put(_hierarchy_bytes(memory.hierarchy)),
             "changes": [(cutoff, put(_hierarchy_bytes(hierarchy))) for cutoff, hierarchy in memory.changes],
-            "learners": [(key, put(learner.whole().__getstate__())) for key, learner in memory.learners.items()],
+            "learners": [(key, put(learner.whole().to_bytes())) for key, learner in memory.learners.items()],
             "residuals": [(key, panel(each)) for key, each in memory.residuals.items()],
             **{name: panel(getattr(memory, name)) for name in _PANELS},
             "calendar": [
@@ -67,7 +67,7 @@ def _plain(value: Any) -> Any:
 
 def _hierarchy_bytes(hierarchy: Hierarchy) -> bytes:
     """The smallest reconciler that holds it, so that hierarchies have one saved form."""
-    return OnlineReconciler(hierarchy, forgetting=1.0, strength=1.0, window=1).__getstate__()
+    return OnlineReconciler(hierarchy, forgetting=1.0, strength=1.0, window=1).to_bytes()
 
 
 def read(path: Path) -> tuple[Memory, Options]:
@@ -107,8 +107,7 @@ def _from_archive(archive: zipfile.ZipFile) -> tuple[Memory, Options]:
         return Panel([str(name) for name in each["names"]], cutoffs, times, columns)
 
     def reconciler(name: str) -> OnlineReconciler:
-        (made := OnlineReconciler.__new__(OnlineReconciler)).__setstate__(get(name))
-        return made
+        return OnlineReconciler.from_bytes(get(name))
 
     stamps, ticks = np.array([np.frombuffer(get(name), "<i8") for name in header["calendar"][:2]])
     numbers: dict[str, Any] = {name: whole_number(name, header[name], BEFORE_ALL, 2**63 - 1) for name in _NUMBERS}

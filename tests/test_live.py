@@ -107,6 +107,25 @@ def test_a_finer_step_is_named_and_changes_nothing():
     assert_same([*parts, live.update(last)], cc.frames.reconcile_online(cv, TREE))
 
 
+@pytest.mark.parametrize("stray", ["2024-07-27 09:00:01", "1970-01-01 00:00:00"])
+@pytest.mark.parametrize("horizon", [None, 1])
+def test_one_stray_among_many_hours_is_named(stray, horizon):
+    h = cc.Hierarchy.from_edges({"total": ["a", "b"]})
+    cv = cross_validation(h, 78_400, 1)[0].drop(columns=["cutoff"] if horizon else [])
+    cv.loc[5000, "ds"] = pd.Timestamp(stray)
+    with pytest.raises(ValueError, match=f"column 'ds', row 5000: {stray} breaks the pattern"):
+        cc.frames.reconcile_online(cv, h, horizon=horizon)
+
+
+def test_times_with_no_step_need_freq(rng):
+    times = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(1, 9000, 60).cumsum(), "s")
+    cv, whole = (on_calendar(each, 50, 2)[0] for each in (times, pd.RangeIndex(60)))
+    with pytest.raises(ValueError, match="not evenly spaced"):
+        cc.frames.reconcile_online(cv, TREE)
+    result = cc.frames.reconcile_online(cv, TREE, freq="irregular")
+    assert_allclose(result["m/online"], cc.frames.reconcile_online(whole, TREE)["m/online"], rtol=1e-12)
+
+
 def test_a_shop_that_always_reports_late_is_learned_when_it_does():
     cv, series = cross_validation(TREE, 25, 2)
     live = cc.frames.Reconciler(TREE, [80], reach=1)

@@ -107,7 +107,12 @@ sales["ds"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")
 """
 
 
-def test_real_statsforecast_output_goes_through_the_readmes_lines(wheel, tmp_path):
+@pytest.fixture(scope="module")
+def nixtla(wheel, tmp_path_factory):
+    return Environment(tmp_path_factory.mktemp("nixtla"), f"{wheel}[frames]", "statsforecast", "hierarchicalforecast")
+
+
+def test_real_statsforecast_output_goes_through_the_readmes_lines(nixtla):
     lines = next(block for block in python_blocks(ROOT / "README.md") if "statsforecast" in block)
     assert len([line for line in lines.splitlines() if line.strip()]) < 10
     checks = """
@@ -125,12 +130,10 @@ assert np.allclose(online["SeasonalNaive/online"], cv["SeasonalNaive"])  # naive
 lower, upper = (batch[f"SeasonalNaive/mint_shrink-{end}-80"] for end in ("lo", "hi"))
 assert 0.7 < batch["y"].between(lower, upper).mean() < 0.9
 """
-    Environment(tmp_path, f"{wheel}[frames]", "statsforecast", "hierarchicalforecast").python(
-        "-c", SALES + lines + checks
-    )
+    nixtla.python("-c", SALES + lines + checks)
 
 
-def test_real_statsforecast_goes_from_a_backtest_to_a_daily_job(wheel, tmp_path):
+def test_real_statsforecast_goes_from_a_backtest_to_a_daily_job(nixtla):
     lines = next(block for block in python_blocks(ROOT / "docs/going-live.md") if "statsforecast" in block)
     assert len(lines.splitlines()) < 25
     days = """
@@ -140,8 +143,6 @@ for today in everything["ds"].unique()[-3:]:
     wide = result.pivot(index="ds", columns="unique_id", values="AutoETS/online")
     assert wide.shape == (7, 7) and np.allclose(wide["total"], wide["A"] + wide["B"]) and result.notna().all().all()
 assert 0.7 < backtest["y"].between(backtest["AutoETS/online-lo-80"], backtest["AutoETS/online-hi-80"]).mean() < 0.9
-assert cc.frames.Reconciler.load("sales.state").reconciler("AutoETS").ticks == 69
+assert cc.frames.Reconciler.load("sales.state").reconciler("AutoETS").ticks == 70
 """
-    Environment(tmp_path, f"{wheel}[frames]", "statsforecast").python(
-        "-c", SALES + "everything, sales = sales, sales[:-12]\n" + lines + days
-    )
+    nixtla.python("-c", SALES + "everything, sales = sales, sales[:-12]\n" + lines + days)

@@ -13,6 +13,8 @@ from cohercast.frames.memory import BEFORE_ALL, Change, Memory, Panel
 from cohercast.frames.steps import Stamps, distinct
 from cohercast.frames.timeline import Earlier, Timeline
 
+_SHARED_HORIZONS = 12  # times one cutoff's; with more, the cutoffs have no horizons in common to learn
+
 
 class Timing(NamedTuple):
     """What a frame may leave unsaid about its times."""
@@ -132,6 +134,8 @@ class Intake:
         place, horizons = _ranks(ahead)
         refuse_dense(f"{frame.source}, aligned,", len(issues) * len(horizons), "split it by cutoff", PANEL_LIMIT)
         rows, pairs = _ranks(rank * len(horizons) + place)
+        if timeline.is_sparse and len(horizons) > _SHARED_HORIZONS * len(pairs) / len(issues):
+            raise timeline.uneven()
         rank, place = np.divmod(pairs, len(horizons))
         times = timeline.stamps[np.searchsorted(timeline.ticks, issues[rank] + horizons[place])]
         return rows, (cutoffs.stamps[order][rank], times)

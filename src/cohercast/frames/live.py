@@ -1,5 +1,6 @@
 """The `frames.Reconciler` class."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Iterable, Sequence
@@ -79,6 +80,7 @@ class Reconciler:
             raise ValueError("a temporal hierarchy's forecasts cover a whole period; give lead in place of horizon")
         if structure.period == 1 and lead:
             raise ValueError("lead is for temporal hierarchies; give a cutoff column or horizon")
+        inspect.signature(OnlineReconciler).bind(structure, **settings)  # a misspelt name fails now
         if "batch" in settings:
             raise TypeError("frames take no batch; reconcile_online takes a column of groups as by=")
         if (fixed := settings.pop("fixed", None)) is not None:

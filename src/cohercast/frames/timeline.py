@@ -90,12 +90,9 @@ class Timeline:
         self.numbering = Numbering(self.stamps, ticks, slack, grid.season() if self._dated else None)
         if grid.stray is not None:
             raise self.refusal(grid.stray, "breaks the pattern of the other times")
-        sparsest = _SPARSEST_FORECASTS * (len(ticks) + 1000) if forecasts else _SPARSEST * len(ticks) + 1000
-        if self.length > sparsest:
-            raise self.refusal(
-                int(np.diff(self.stamps).argmin()) + 1,
-                "is so near the time before that the times are not evenly spaced",
-            )
+        self.is_sparse = self.length > _SPARSEST * len(ticks) + 1000
+        if self.length > _SPARSEST_FORECASTS * (len(ticks) + 1000) if forecasts else self.is_sparse:
+            raise self.uneven()
 
     @property
     def step(self) -> int:
@@ -132,6 +129,10 @@ class Timeline:
         stamp = self.stamps[given[np.abs(given - index).argmin()]]
         times = next(times for times in self._columns if stamp in times.stamps)
         return ValueError(f"{times.where(stamp)} {problem}; correct it, or give the step of time with freq")
+
+    def uneven(self) -> ValueError:
+        nearest = int(np.diff(self.stamps).argmin()) + 1
+        return self.refusal(nearest, "is so near the time before that the times are not evenly spaced")
 
     def _best_reading(self, freq: str | int | None, sampled: bool) -> tuple[Clock, Grid]:
         """The one that leaves the fewest gaps."""

@@ -1,6 +1,7 @@
 """Files stay whole, and the exit status says what happened, however a command ends."""
 
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -76,3 +77,13 @@ def test_ctrl_c_inside_the_csv_reader_gives_its_usual_status(command, monkeypatc
         assert main(command) == 128 + signal.SIGINT
     finally:
         signal.signal(signal.SIGALRM, before)
+
+
+def test_progress_shows_on_a_terminal_and_nowhere_else(command):
+    command = [sys.executable, "-m", "cohercast", *command, "-o", "out.csv"]
+    screen, terminal = os.openpty()
+    subprocess.run(command, stderr=terminal, check=True)
+    assert re.search(rb"Reading.*Reconciling.*100%", os.read(screen, 2**16), re.DOTALL)
+    os.close(screen)
+    os.close(terminal)
+    assert b"%" not in subprocess.run(command, capture_output=True, check=True).stderr

@@ -80,7 +80,6 @@ class Reconciler:
             raise ValueError("a temporal hierarchy's forecasts cover a whole period; give lead in place of horizon")
         if structure.period == 1 and lead:
             raise ValueError("lead is for temporal hierarchies; give a cutoff column or horizon")
-        inspect.signature(OnlineReconciler).bind(structure, **settings)  # a misspelt name fails now
         if "batch" in settings:
             raise TypeError("frames take no batch; reconcile_online takes a column of groups as by=")
         if (fixed := settings.pop("fixed", None)) is not None:
@@ -88,6 +87,7 @@ class Reconciler:
                 raise TypeError("fixed takes node names here; give a table of overrides to update")
             named = {str(node): node for node in structure.nodes}
             settings["fixed"] = [named.get(str(node), node) for node in overrides.node_names(fixed)]
+        inspect.signature(OnlineReconciler).bind(structure, **settings)  # a misspelt name fails now
         timing = Timing(
             None if horizon is None else whole_number("horizon", horizon, most=10**6),
             None if lead is None or structure.period == 1 else whole_number("lead", lead, least=0, most=10**6),

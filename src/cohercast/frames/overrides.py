@@ -8,6 +8,7 @@ import numpy as np
 from cohercast._checks import Floats
 from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, require_one_kind, shorten
 from cohercast.frames.intake import Intake
+from cohercast.frames.layout import NODE
 
 
 def is_table(fixed: Any) -> bool:
@@ -64,6 +65,9 @@ def _value_column(frame: Frame, model: str, models: list[str]) -> Any:
     if set(columns) & set(models):
         return columns.get(model)
     numbers = frame.models(None, required=False) or [TARGET] * (TARGET in columns)
+    numbers = numbers or [
+        name for name in frame.names if name not in (ID, TIME, CUTOFF, NODE, "level")
+    ]  # to be refused
     if len(numbers) > 1:
         raise ValueError(
             f"{frame.source} has the columns {shorten(numbers)} beside {ID} and {TIME}; give one of values, or name "

@@ -42,7 +42,7 @@ class Step(NamedTuple):
     @classmethod
     def of(cls, length: int, zoned: bool) -> "Step":
         if length % (MONTH // 6) == 0:
-            return cls(length, 5 * DAY if length >= MONTH else 60 * HOUR)
+            return cls(length, min(5 * DAY, length // 4))
         shifts = length % DAY == 0 or (zoned and length >= 3 * HOUR and DAY % length == 0)  # with daylight saving
         return cls(length, HOUR if shifts else 0)
 

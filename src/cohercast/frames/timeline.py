@@ -146,7 +146,8 @@ class Timeline:
                 found.append((clock, steps.given_grid(clock.times, freq, zoned)))
         if not found:
             raise ValueError(f"freq={freq!r} does not suit {self._columns[0].kind}")
-        return min(found, key=lambda pair: (pair[1].ticks[-1], pair[1].stray is not None))
+        # A pattern among whole numbers may only stand in for the calendar that they are codes of.
+        return min(found, key=lambda f: ((f[1].ticks if self._dated else f[1].slots)[-1], f[1].stray is not None))
 
     def _spanned(self, grid: Grid, earlier: Earlier) -> Any:
         """Which gaps between stamps a forecast passes over; None unless closing makes horizons more regular."""

@@ -147,7 +147,7 @@ class Reconciler:
             raise ValueError(
                 f"say which (model, series, lead), of {shorten([tuple(key) for key in plan]) or 'none yet'}"
             )
-        return replay.run(keys[0], plan[keys[0]], memory.checkpoint, False, len(replay.issues), lambda _: None)[1]
+        return replay.latest(keys[0], plan[keys[0]])
 
     def with_hierarchy(self, hierarchy: Any) -> Self:
         """A copy whose next forecasts are for another hierarchy. It keeps what was learned of the nodes that remain."""

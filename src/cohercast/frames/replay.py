@@ -84,10 +84,10 @@ class Replay:
         first_wanted: int,
         take: Callable[[Piece], None],
         pieces: int = 1,
-    ) -> tuple[Learner | None, OnlineReconciler]:
+    ) -> tuple[Learner | None, "_Walk"]:
         """Hands `take` the forecasts of the rows from `first_wanted` on, in at least so many `pieces`.
 
-        Returns the learner at the new `checkpoint`, if it has started by then, and the reconciler at the last cutoff.
+        Returns the learner at the new `checkpoint`, if it has started by then, and its walk at the last cutoff.
         """
         memory = self.memory
         keep: Callable[[OnlineReconciler], OnlineReconciler] = (lambda r: r) if in_place else copy.copy
@@ -105,7 +105,13 @@ class Replay:
                     learner = Learner.of(keep(walk.reconciler))
                 walk.follow_hierarchy()
         walk.predict()
-        return learner, walk.reconciler
+        return learner, walk
+
+    def latest(self, key: Key, rows: Integers) -> OnlineReconciler:
+        """A reconciler of its own, that has issued every forecast."""
+        _, walk = self.run(key, rows, self.memory.checkpoint, False, len(self.issues), lambda _: None)
+        walk.issue()
+        return walk.reconciler
 
     def new_reconciler(self, key: Key, layout: Layout, horizons: list[int]) -> OnlineReconciler:
         settings = dict(self._settings)
@@ -195,12 +201,14 @@ class _Walk:
     def go_to(self, stop: int) -> None:
         if stop == self.now:
             return
-        first, after_now, last = np.searchsorted(self._cutoffs, [self.now, self.now + 1, stop]).tolist()
-        if first < after_now:
-            self._one(first, self.reconciler.issue)
-        for chunk in self._chunks(after_now, last):
+        self.issue()
+        for chunk in self._chunks(*np.searchsorted(self._cutoffs, [self.now + 1, stop]).tolist()):
             self._many(*chunk)
         self._observe(stop)
+
+    def issue(self) -> None:
+        for cutoff in np.flatnonzero(self._cutoffs == self.now).tolist():
+            self._one(cutoff, self.reconciler.issue)
 
     def predict(self) -> None:
         """The last cutoff is not issued, so that it can be corrected even where nothing is replayed."""

@@ -67,7 +67,7 @@ def _plain(value: Any) -> Any:
 
 def _hierarchy_bytes(hierarchy: Hierarchy) -> bytes:
     """The smallest reconciler that holds it, so that hierarchies have one saved form."""
-    return OnlineReconciler(hierarchy, forgetting=1.0, strength=1.0, window=1).to_bytes()
+    return OnlineReconciler(hierarchy, forgetting=1.0, strength=1.0, window=1, intervals="plain").to_bytes()
 
 
 def read(path: Path) -> tuple[Memory, Options]:

@@ -42,7 +42,9 @@ def test_online_equals_the_array_api_and_returns_the_callers_kind(kind, horizon,
     observed = series["y"].to_numpy().reshape(8, -1).T[horizon - 1 : -horizon, 3:]
     base = np.full((len(observed), horizon, 8), np.nan)
     base[::step] = as_array(cv, "other", 40)
-    expected = cc.OnlineReconciler(TREE, range(1, horizon + 1)).run(base, observed)
+    expected = cc.OnlineReconciler(TREE, range(1, horizon + 1), season=24).run(
+        base, observed, base_quantiles={0.1: 0 * base}
+    )
     assert_array_equal(as_array(result, "other/online", 40), expected.mean[::step])
     assert_allclose(as_array(result, "other/online-hi-80", 40), expected.interval(0.8)[1][::step], rtol=1e-12)
 

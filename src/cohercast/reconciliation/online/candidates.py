@@ -29,7 +29,9 @@ class Candidates:
     leaf_choice : array of shape (systems, leaves), 1 where a leaf takes that system's correction; or None for all
     """
 
-    def __init__(self, settings: Settings, constants: Mapping[str, Any], period: int, leaves: int) -> None:
+    def __init__(
+        self, settings: Settings, constants: Mapping[str, Any], delays: list[int], period: int, leaves: int
+    ) -> None:
         self.count, self.mint = candidate_count(settings), settings.strength == "mint"
         self.forgetting = np.array(constants["forgetting"], float)
         self.idle, self.largest_imputed = constants["idle"], constants["largest_imputed"]
@@ -40,11 +42,12 @@ class Candidates:
             factor = min(candidate, len(self.forgetting) - 1) if is_ridge else -1
             variances = PAST_ERRORS if is_ridge else candidate - 1
             given = np.array(constants["strength"][candidate] if is_ridge else 1.0)
+            growth = np.power(delays, float(constants["delay_power"][candidate]) if is_ridge else 0.0)
             by_tick = given if period > 1 and given.ndim else np.zeros(period)
             for strength in np.unique(by_tick):
                 choices.append(by_tick == strength)
                 systems.append((factor, variances, candidate, choices[-1].mean()))
-                strengths.append(np.broadcast_to(strength if by_tick is given else given, len(settings.horizons)))
+                strengths.append((strength if by_tick is given else given) * growth)
         self.systems, self.strengths = np.array(systems, _SYSTEM), np.array(strengths, float).T
         self.leaf_choice: Floats | None = None
         if len(systems) > self.count:

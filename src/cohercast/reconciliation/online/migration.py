@@ -87,7 +87,7 @@ def _pending(model: Model, old: Mapping[str, Floats], clock: int) -> dict[str, F
     row |= {"leverage": leverage, "leverages": np.stack([leverage] * count, axis=-1)}
     return {f"row/{name}": values for name, values in row.items()} | {
         "calibrator/issued_size": np.abs(_with_sums(model, base[..., model.k :] + correction)),
-        "calibrator/issued_scale": old["state/deviation"][:, None] * np.sqrt(inflation)[..., None],
+        "calibrator/issued_scale": old["state/deviation"][:, None] * np.sqrt(row_variance)[..., None],
     }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -280,25 +280,32 @@ class OnlineReconciler:
         index = whole_number("member", index, 0, self._model.members - 1)
         return self._changed(self.hierarchy, slice(index, index + 1), batch=None)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole state, pending forecasts included. A crash leaves the old file or the new."""
+    def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
+        """Write the whole state, pending forecasts included. A crash leaves the old file or the new.
+
+        An open binary file will do in place of a path.
+        """
+        if not isinstance(path, str | os.PathLike):
+            return saved.write(self._state, self.notes, path)
         with replacing(path) as scratch, scratch.open("wb") as file:
-            saved.write(self._state, self.notes, file)
+            return self.save(file)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "OnlineReconciler":
-        """Continue from a file that `save` wrote. Loading runs no code from the file."""
+    def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> "OnlineReconciler":
+        """Continue from what `save` wrote, at a path or in a seekable file. Loading runs no code from it."""
+        if not isinstance(path, str | os.PathLike):
+            return cls._of(*saved.read(path, str(getattr(path, "name", "the content"))))
         with Path(path).open("rb") as file:
-            return cls._of(*saved.read(file, str(path)))
+            return cls.load(file)
 
     def to_bytes(self) -> bytes:
         """What `save` would write, for a database or a message."""
-        saved.write(self._state, self.notes, file := io.BytesIO())
+        self.save(file := io.BytesIO())
         return file.getvalue()
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "OnlineReconciler":
-        return cls._of(*saved.read(io.BytesIO(content), "the content"))
+        return cls.load(io.BytesIO(content))
 
     __getstate__ = to_bytes
 

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from math import isfinite, prod
-from typing import Any, BinaryIO
+from typing import Any, IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,7 @@ _CHUNK = 2**20
 _SELF_TUNING = ("forgetting", "strength")  # stored as null when left to the reconciler; `constants` has the candidates
 
 
-def write(state: State, notes: dict[str, Any], file: BinaryIO) -> None:
+def write(state: State, notes: dict[str, Any], file: IO[bytes]) -> None:
     digest = hashlib.sha256()
     with state.engine:
         for part in _parts(state, notes):
@@ -67,7 +67,7 @@ def _parts(state: State, notes: dict[str, Any]) -> Iterator[Any]:
         yield np.ravel(state[key]).astype("<f8", copy=False).data
 
 
-def read(file: BinaryIO, source: str) -> tuple[State, dict[str, Any]]:
+def read(file: IO[bytes], source: str) -> tuple[State, dict[str, Any]]:
     size = file.seek(0, io.SEEK_END) - _DIGEST
     file.seek(0)
     preamble = file.read(_PREAMBLE.size)
@@ -94,7 +94,7 @@ def read(file: BinaryIO, source: str) -> tuple[State, dict[str, Any]]:
         raise ValueError(f"{source} is not a valid saved reconciler: {error}") from None
 
 
-def _array_reader(file: BinaryIO, listed: dict[str, tuple[int, ...]], end: int) -> Callable[[str], Floats]:
+def _array_reader(file: IO[bytes], listed: dict[str, tuple[int, ...]], end: int) -> Callable[[str], Floats]:
     places, first = {}, file.tell()
     place = first
     for name, shape in listed.items():

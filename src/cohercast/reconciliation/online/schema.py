@@ -17,7 +17,7 @@ from cohercast.reconciliation.online.operators import structural_variances
 from cohercast.reconciliation.online.settings import Prior, Settings
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
-_MEMORY, _LONG_MEMORY, _VARIANCE_MEMORY = 0.998, 0.9999, 0.995
+_MEMORY, _LONG_MEMORY, _SHORT_MEMORY = 0.998, 0.9999, 0.995
 _NEVER = 1e300
 _KNOT_ROW = 16  # as in conformal.pyx
 
@@ -90,7 +90,7 @@ class Schema:
         constants = {
             "forgetting": self._forgetting(_MEMORY),
             "largest_surprise": 4,
-            "largest_node_error": 20,
+            "largest_node_error": 30,
             "patience": 24,
             "changed_decay": 0.7,
             "wild": 100,
@@ -119,14 +119,15 @@ class Schema:
 
     def _learner(self) -> Part:
         settings, prior = self._settings, self._settings.prior
-        forgetting = [_LONG_MEMORY, _MEMORY] if settings.forgetting == "auto" else [settings.forgetting]
+        forgetting = [_LONG_MEMORY, _SHORT_MEMORY] if settings.forgetting == "auto" else [settings.forgetting]
         strength: list[Any] = [1.0 if isinstance(settings.strength, str) else settings.strength] * (1 + settings.tuned)
+        delay_power = [0.0] * len(strength)
         if settings.strength == "auto" and not isinstance(prior, Prior):
-            strength = [30.0, 0.1]
+            strength, delay_power = [30.0, 0.1], [0, 0.5]  # a long delay repeats each error in many rows
         # A prior of the user's, or the default's fading, keeps inputs far beyond the past harmless.
         is_held = np.diag(np.atleast_2d(prior.precision)).min() > 0 if isinstance(prior, Prior) else settings.tuned
-        constants = {"forgetting": forgetting, "strength": strength, "idle": 1e-100 if is_held else 1e-12}
-        constants["largest_imputed"] = 4
+        constants: dict[str, Any] = {"forgetting": forgetting, "strength": strength, "delay_power": delay_power}
+        constants |= {"idle": 1e-100 if is_held else 1e-12, "largest_imputed": 4}
         if settings.window is not None:
             rows = numbered(settings.window)
             state = {"inputs": Field((rows, self.inputs), warm=0), "errors": Field((rows, self.leaves), warm=0)}
@@ -144,7 +145,7 @@ class Schema:
     def _stack(self) -> Part:
         each = (self.candidates,)
         projects = len(self.candidates.labels) > 2
-        prior = np.array([1, 0.05, 1, 0.5] if projects else [1, 1])
+        prior = np.array([1, 0.1, 1, 0.25] if projects else [1, 1])
         constants = {
             "prior": prior.tolist(),
             "forgetting": _LONG_MEMORY,
@@ -163,7 +164,7 @@ class Schema:
         return Part("stack", "learners.stack.Stack", constants, state)
 
     def _correlation(self) -> Part:
-        constants = {"forgetting": self._forgetting(_VARIANCE_MEMORY), "scale_gain": 0.05, "largest_residual": 6}
+        constants = {"forgetting": self._forgetting(_SHORT_MEMORY), "scale_gain": 0.05, "largest_residual": 6}
         state = {"products": Field((self.leaves.unpadded, self.leaves), warm=1), "scale": Field((self.leaves,), warm=0)}
         return Part("correlation", "calibrators.correlation.Correlation", constants, state)
 
@@ -171,7 +172,7 @@ class Schema:
         """Every calibrator has each node's `variance`, and the `rows` that it rests on."""
         state = {"variance": Field((self.nodes,), warm=0), "rows": Field((self.nodes,), warm=1)}
         reader = Reader(len(self.nodes.labels), self._settings.nonnegative)
-        constants = {"forgetting": self._forgetting(_VARIANCE_MEMORY)}
+        constants = {"forgetting": self._forgetting(_SHORT_MEMORY)}
         return Part("calibrator", "calibrators.plain.Plain", constants, state, reader=reader)
 
     def _conformal(self) -> Part:
@@ -179,34 +180,39 @@ class Schema:
         levels, phases = Axis(list(hierarchy.levels), len(hierarchy.levels)), numbered(season if season > 1 else 0)
         terms, knots = Axis(("recent", "size", "phase", "stated"), 4), Axis(PROBABILITIES, _KNOT_ROW)
         constants = {
-            "forgetting": _VARIANCE_MEMORY,
+            "forgetting": _SHORT_MEMORY,
             "recent_gain": 0.25,
-            "phase_gain": 0.05,
+            "phase_gain": 0.03,
             "largest_residual": 20,
-            "restart_above": 10,
-            "restart_below": 3,
-            "restart_rows": 3,
+            "drift_gain": 0.05,
+            "largest_drift": 0.4,
+            "catch_up": 0.9,
             "ratio_floor": 0.1,
             "largest_ratio": 50,
             "largest_phase": 5,
-            "few_rows": 0.75,
+            "few_rows": 0.5,
             "pooled_rows": 10,
+            "first_terms": [0.15, 0.6, 0.6, 0.6],
+            "term_gain": 2,
             "term_forgetting": 0.9997,
-            "term_information": 20,
-            "largest_miss": 4,
+            "term_information": 50,
+            "largest_miss": 6,
             "largest_power": 1.2,
             "largest_share": 0.95,
             "first_step": 0.04,
             "step_rows": 10,
-            "least_step": 0.0015,
+            "least_step": 0.004,
+            "margin": 0.35,
             "largest_square": 400,
+            "wild_weight": 0.1,
         }
         state = dict.fromkeys(("usual", "recent", "variance"), Field(nodes, warm=0))
-        state |= {"rows": Field(nodes, warm=1), "size": Field(nodes), "sign": Field(nodes)}
+        state |= {"rows": Field(nodes, warm=1), "size": Field(nodes), "drift": Field(nodes), "sign": Field(nodes)}
         state |= {"phases": Field((phases, *nodes), 1), "phase_rows": Field((phases,))}
         state |= {"gap_ratio": Field(nodes, 1), "gap_rows": Field()}
-        state |= {"terms": Field((terms,), np.array([0.15, 0.6, 0.4, 0.6])), "information": Field((terms,))}
+        state |= {"terms": Field((terms,), np.array(constants["first_terms"])), "information": Field((terms,))}
         state["knots"] = Field((levels, knots), np.array([t4_quantile(p) for p in PROBABILITIES]), warm=0)
+        state["widening"] = Field((levels,), 1, warm=0)
         state |= {"second_moment": Field((levels,), 2, warm=0), "knot_rows": Field((levels,), warm=1)}
         pending = {"issued_size": Field(nodes), "issued_recent": Field(nodes), "issued_scale": Field(nodes, np.nan)}
         if self._stated:

@@ -11,7 +11,7 @@ from libc.math cimport NAN, sqrt
 
 from cohercast._kernels.linalg.vectors cimport Operator, apply, fill, magnitude, unless_gap
 from cohercast._kernels.online.calibrators.readers cimport KNOTS, TABLE_ROW
-from cohercast._kernels.online.calibrators.residuals cimport find_residuals, inflation
+from cohercast._kernels.online.calibrators.residuals cimport find_residuals
 from cohercast._kernels.online.stage cimport LARGEST_VALUE, OBSERVE, Block, Shape, Stage, Stream, Tick, locate
 from cohercast._kernels.online.transfer cimport give_out, read_nodes, write_nodes
 from cohercast._kernels.platform.lanes cimport (
@@ -30,17 +30,19 @@ cdef enum:
 cdef struct Rules:
     double forgetting, recent_gain, phase_gain  # of a node's usual, recent and seasonal residuals
     double largest_residual  # over the usual or the recent one
-    double restart_above, restart_below, restart_rows  # the past is let go when recent and usual are far apart
+    double drift_gain, largest_drift, catch_up  # a scale that keeps missing on one side forgets at this faster rate
     double ratio_floor, largest_ratio, largest_phase
     double few_rows, pooled_rows  # widen a scale that rests on few rows, and lean it on its level's
-    double term_forgetting, term_information, largest_miss, largest_power, largest_share
+    double term_gain, term_forgetting, term_information, largest_miss, largest_power, largest_share
     double first_step, step_rows, least_step
-    double largest_square  # over the second moment; beyond it a residual counts for less and less
+    double margin  # widens knots that rest on few independent rows
+    double largest_square  # over the second moment
+    double wild_weight  # a row that the weights count for less than this counts for less here too
 
 
 cdef struct State:
-    Py_ssize_t usual, recent, variance, size, rows, phases, phase_rows, gap_ratio, gap_rows, sign
-    Py_ssize_t terms, information, knots, second_moment, knot_rows
+    Py_ssize_t usual, recent, variance, size, rows, drift, phases, phase_rows, gap_ratio, gap_rows, sign
+    Py_ssize_t terms, information, knots, widening, second_moment, knot_rows
     Py_ssize_t issued_size, issued_recent, issued_scale, issued_stated  # in a slot
 
 
@@ -134,8 +136,10 @@ cdef class Conformal(Stage):
         cdef long long issued = tick.clock - block.delay
         cdef vec* phase = self.phase_of(s, block, issued) if self.season > 1 else NULL
         cdef bint unusual = tick.due[self.row.unusual] > 0
-        cdef double deflation = 1 / sqrt(inflation(&self.row, tick.due)), share = state[self.at.terms + STATED]
-        cdef double phase_gain = 0, gap_gain = 0
+        cdef double deflation = 1 / sqrt(tick.due[self.row.row_variance]), share = state[self.at.terms + STATED]
+        cdef double phase_gain = 0, gap_gain = 0, drift_gain = rule.drift_gain / sqrt(max(tick.notes.pending, 1))
+        cdef double trust = self.trust(tick)
+        cdef vec* drift = <vec*>(state + self.at.drift)
         cdef vec[TERMS] slope, information, term
         cdef vec zero = splat(0), one = splat(1), size, own, scale, side, z, miss, weight, own_share
         cdef Py_ssize_t j, t, width = s.nodes_padded // LANES
@@ -168,6 +172,7 @@ cdef class Conformal(Stage):
                 side = where_above(weight, zero, term[t], zero)
                 slope[t] = fused(weight * side, miss, slope[t])
                 information[t] = fused(weight * side, side, information[t])
+            drift[j] = where_above(weight, zero, fused(drift_gain, miss - drift[j], drift[j]), drift[j])
             size *= deflation
             if unusual:
                 size /= (<vec*>(state + self.at.gap_ratio))[j]
@@ -176,16 +181,20 @@ cdef class Conformal(Stage):
                 )
             self.learn_nodes(
                 state, j, size, sizes[j], (<const vec*>tick.known)[j] if tick.unanswered_somewhere else one,
-                phase, phase_gain,
+                phase, phase_gain, trust,
             )
-        self.learn_terms(state, slope, information, 1 / max(tick.notes.pending, 1))
+        self.learn_terms(state, slope, information, trust / max(tick.notes.pending, 1))
+
+    cdef inline double trust(self, const Tick* tick) noexcept nogil:
+        return min(tick.notes.weight / self.rule.wild_weight, 1) if tick.learns else 1
 
     cdef inline double next_gain(self, double* rows) noexcept nogil:
         rows[0] += 1
         return max(1 / (rows[0] + 3), self.rule.phase_gain)
 
     cdef inline void learn_nodes(
-        self, double* state, Py_ssize_t j, vec residual, vec size, vec known, vec* phase, double phase_gain
+        self, double* state, Py_ssize_t j, vec residual, vec size, vec known, vec* phase, double phase_gain,
+        double trust,
     ) noexcept nogil:
         """An exact zero is a closed shop or a dark night: it counts only while there has been nothing else."""
         cdef const Rules* rule = &self.rule
@@ -196,13 +205,14 @@ cdef class Conformal(Stage):
         cdef vec* rows = <vec*>(state + self.at.rows) + j
         cdef vec zero = splat(0), one = splat(1), past = where_above(usual[0], zero, rows[0], zero)
         cdef vec limit = rule.largest_residual * larger(usual[0], recent[0]), gain, far
-        residual = where_above(past, splat(rule.restart_rows), smaller(residual, limit), residual)
+        residual = where_above(past, zero, smaller(residual, limit), residual)
         if phase != NULL:
             far = smaller(residual / usual[0], rule.largest_phase * larger(phase[j], one))
             phase[j] = where_above(smaller(residual, past), zero, fused(phase_gain, far - phase[j], phase[j]), phase[j])
-        far = larger(recent[0] - rule.restart_above * usual[0], rule.restart_below * usual[0] - recent[0] * past)
-        past = fused(rule.forgetting, where_above(far, zero, smaller(past, splat(rule.restart_rows)), past), one)
-        gain = where_above(residual, zero, one / past, zero)
+        far = magnitude((<vec*>(state + self.at.drift))[j])
+        far = where_above(far, splat(rule.largest_drift), splat(rule.catch_up), splat(rule.forgetting))
+        past = fused(far, past, splat(trust))
+        gain = where_above(residual, zero, splat(trust) / past, zero)
         rows[0] = where_above(residual, zero, past, rows[0] + where_above(usual[0], zero, zero, smaller(known, one)))
         usual[0] = fused(gain, residual - usual[0], usual[0])
         variance[0] = fused(gain, fused(residual, residual, -variance[0]), variance[0])
@@ -219,7 +229,7 @@ cdef class Conformal(Stage):
         cdef Py_ssize_t t
         for t in range(TERMS):
             known[t] = rule.term_forgetting * known[t] + weight * lane_sum(information[t])
-            terms[t] += weight * lane_sum(slope[t]) / (known[t] + rule.term_information)
+            terms[t] += rule.term_gain * weight * lane_sum(slope[t]) / (known[t] + rule.term_information)
             terms[t] = min(max(terms[t], 0), rule.largest_share if t == STATED else rule.largest_power)
 
     cdef inline void learn_knots(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
@@ -230,7 +240,7 @@ cdef class Conformal(Stage):
         cdef vec* knots
         cdef double* moment = block.state + self.at.second_moment
         cdef double* rows = block.state + self.at.knot_rows
-        cdef double count, squares, square, limit, step
+        cdef double count, squares, square, limit, step, root_overlap = sqrt(max(tick.notes.pending, 1))
         cdef Py_ssize_t level, place, q, width = (KNOTS + LANES - 1) // LANES
         cdef vec value
         for level in range(self.levels):
@@ -243,16 +253,16 @@ cdef class Conformal(Stage):
                 value, square = splat(square), square * square
                 for q in range(width):
                     tally[q] += where_above(value, knots[q], splat(1), splat(0))
-                if square <= limit:
-                    count, squares = count + 1, squares + square
-                elif square > limit:
-                    count, squares = count + 1, squares + limit * (limit / square)
+                if square == square:
+                    count, squares = count + 1, squares + min(square, limit)
             if count == 0:
                 continue
             rows[level] += 1
             step = 1 / (rows[level] + rule.step_rows)
-            moment[level] += max(step, 1 - rule.forgetting) * (squares / count - moment[level])
-            step = sqrt(max(rule.first_step ** 2 * step, rule.least_step ** 2) / max(tick.notes.pending, 1))
+            moment[level] += self.trust(tick) * max(step, 1 - rule.forgetting) * (squares / count - moment[level])
+            step = sqrt(step)
+            block.state[self.at.widening + level] = 1 + rule.margin * step * root_overlap
+            step = max(rule.first_step * step, rule.least_step) / root_overlap
             for q in range(width):
                 value = fused(tally[q], 1 / count, self.probabilities[q] - 1.0)
                 knots[q] = fused(step * self.step_sizes[q] * larger(magnitude(knots[q]), splat(1)), value, knots[q])
@@ -264,7 +274,8 @@ cdef class Conformal(Stage):
         cdef double* reordered = block.scratch + self.room.reordered
         cdef double* below = block.scratch + self.room.below
         cdef double* above = block.scratch + self.room.above
-        cdef Py_ssize_t level, nodes = s.k + s.m
+        cdef vec[KNOT_ROW] knots
+        cdef Py_ssize_t q, level, nodes = s.k + s.m
         if tick.issued:
             self.find_scales(s, block, tick, <vec*>below, <vec*>above)
         else:
@@ -274,7 +285,10 @@ cdef class Conformal(Stage):
         write_nodes(s, self.order, block, spread + nodes, 0, above, reordered)
         spread += 2 * nodes
         for level in range(self.levels):
-            give_out(spread, 0, block, block.state + self.at.knots + level * KNOT_ROW, KNOTS)
+            for q in range((KNOTS + LANES - 1) // LANES):
+                knots[q] = (<vec*>(block.state + self.at.knots + level * KNOT_ROW))[q]
+                knots[q] *= block.state[self.at.widening + level]
+            give_out(spread, 0, block, <double*>knots, KNOTS)
             spread[KNOTS] = block.state[self.at.second_moment + level]
             spread += TABLE_ROW
 
@@ -289,7 +303,7 @@ cdef class Conformal(Stage):
         cdef const vec* phase = self.phase_of(s, block, tick.clock) if self.season > 1 else NULL
         cdef vec* sizes = <vec*>(tick.now + self.at.issued_size)
         cdef vec* stated = <vec*>(tick.now + self.at.issued_stated)
-        cdef double widening = sqrt(inflation(&self.row, tick.now))
+        cdef double widening = sqrt(tick.now[self.row.row_variance])
         cdef vec zero = splat(0), one = splat(1), fewest = splat(self.rule.pooled_rows), recent, power, own
         cdef Py_ssize_t j, width = s.nodes_padded // LANES
         for j in range(width):

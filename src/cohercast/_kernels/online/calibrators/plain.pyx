@@ -4,9 +4,9 @@ cimport cython
 from libc.math cimport NAN
 
 from cohercast._kernels.linalg.vectors cimport unless_gap
-from cohercast._kernels.online.calibrators.residuals cimport find_residuals, inflation
+from cohercast._kernels.online.calibrators.residuals cimport find_residuals
 from cohercast._kernels.online.learners.base_errors cimport count_row
-from cohercast._kernels.online.stage cimport OBSERVE, Block, Shape, Stage, Stream, Tick, locate
+from cohercast._kernels.online.stage cimport OBSERVE, Block, Row, Shape, Stage, Stream, Tick, locate
 from cohercast._kernels.online.transfer cimport write_nodes
 from cohercast._kernels.platform.lanes cimport splat, vec, where_above
 from cohercast._kernels.platform.members cimport WIDTH, each, fused, only, real
@@ -14,6 +14,11 @@ from cohercast._kernels.platform.members cimport WIDTH, each, fused, only, real
 
 cdef struct State:
     Py_ssize_t variance, rows
+
+
+cdef inline real inflation(const Row* row, const real* slot) noexcept nogil:
+    """A tick's variance over the usual one. Its residual holds the weights' error too, so that is counted once."""
+    return slot[row.row_variance] + slot[row.leverage]
 
 
 @cython.final

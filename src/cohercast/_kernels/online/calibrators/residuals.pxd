@@ -4,11 +4,6 @@ from cohercast._kernels.platform.lanes cimport root, splat, vec, where_above
 from cohercast._kernels.platform.members cimport WIDTH, real
 
 
-cdef inline real inflation(const Row* row, const real* slot) noexcept nogil:
-    """A tick's variance over the usual one. Its residual holds the weights' error too, so that is counted once."""
-    return slot[row.row_variance] + slot[row.leverage]
-
-
 cdef inline void find_residuals(
     Shape s, const Row* row, const Operator* aggregate, const Tick* tick, real* residuals
 ) noexcept nogil:

@@ -20,7 +20,7 @@ cdef struct Rules:
     double largest_surprise  # a row beyond this is weighted down to it, ...
     double largest_node_error  # ... and then each node is held to this many of its usual errors
     double patience, changed_decay  # so many such rows on end are a lasting change, and the past fades at this rate
-    double wild, recurrence  # a surprise that raises the limits this many times, whenever it comes back at that size
+    double wild, recurrence  # each return of a surprise this large multiplies the one that counts in full by this
     double smallest_surprise  # a row below this suggests that the first rows were wild
     double size_floor, largest_size  # of a forecast's size over its usual one
 
@@ -82,10 +82,11 @@ cdef class Guard(Stage):
         if not any_above(largest, zero):  # a closed shop or a dark night says nothing
             tick.learns = 0
             return
-        self.weigh(state, tick, lane_sum(squares) / lane_sum(usual) if any_above(usual, zero) else 1)
+        cdef double surprise = min(lane_sum(squares) / lane_sum(usual), 1e200) if any_above(usual, zero) else 1
+        self.weigh(state, tick, surprise)
 
         cdef vec decay = splat(self.rule.forgetting * tick.notes.decay), row_weight = splat(tick.notes.weight)
-        cdef double reach = self.rule.largest_node_error ** 2 * state[self.at.tolerance] / tick.notes.weight
+        cdef double reach = self.rule.largest_node_error ** 2 * max(surprise / self.rule.largest_surprise, 1)
         for j in range(s.nodes_padded // LANES):
             target, limit = error[j], reach * mse[j]
             if any_above(target * target, limit):
@@ -107,8 +108,7 @@ cdef class Guard(Stage):
         cdef double* peak = state + self.at.peak
         cdef double* streak = state + self.at.streak
         cdef double limit = rule.largest_surprise * tolerance[0]
-        surprise = min(surprise, 1e200)
-        tick.notes.weight, tick.notes.decay = limit / surprise if surprise > limit else 1, 1
+        tick.notes.weight, tick.notes.decay = rule.largest_surprise / surprise if surprise > limit else 1, 1
         # One reading's echoes in later forecasts are mostly smaller than it, and earn no tolerance.
         if streak[0] == 0 and min(surprise, peak[0]) > max(rule.wild, limit) and surprise * rule.recurrence > peak[0]:
             tolerance[0] *= rule.recurrence

@@ -51,7 +51,7 @@ cdef class Ridges(Learner):
     cdef const int* overlap_sources  # ... and the output of `overlap` that each one equals
     cdef Py_ssize_t overlap_entries, count, factors, candidates, variance_sets, ticks_together
     cdef double idle, largest_imputed
-    cdef bint mint, pulls_by_variance
+    cdef bint mint, pulls_by_variance, needs_leverage
 
     def __init__(self, model, part):
         super().__init__(model, part)
@@ -65,6 +65,7 @@ cdef class Ridges(Learner):
         self.precision = <double*>self.keep(model.precision)
         self.pull = <double*>self.keep(model.padded_columns(model.pull))
         self.mint, self.pulls_by_variance = table.mint, model.settings.prior == "variance"
+        self.needs_leverage = model.settings.intervals == "plain"
         overlap, positions, sources = model.overlaps
         self.spread, self.overlap = self.operator(model.spread), self.operator(overlap)
         self.overlap_entries = len(sources)
@@ -228,7 +229,6 @@ cdef class Ridges(Learner):
         cdef const real* z = block.scratch + self.room.solutions + first * s.p_padded
         cdef real* pulled = block.scratch + self.room.pulled
         cdef vec* product = <vec*>(block.scratch + self.room.product)
-        cdef vec* terms = <vec*>(block.scratch + self.room.inputs)
         cdef const System* system
         cdef const vec* variances
         cdef vec* candidate
@@ -247,12 +247,10 @@ cdef class Ridges(Learner):
                 fill(<real*>product, 0, s.m_padded)
             else:
                 combine_rows(<real*>product, z, self.cross(s, block, system.factor), False, s.p, s.m_padded, 2)
-                combine_rows(<real*>terms, z, self.noise(s, block, system.factor), False, s.p, s.p_padded, 2)
-                for j in range(s.p_padded // WIDTH):
-                    terms[j] *= (<const vec*>z)[j]
-                tick.now[self.row.leverages + system.candidate] += (
-                    most(sum_of(<real*>terms, s.p_padded), 0) * (system.share * data_weight * data_weight)
-                )
+                if self.needs_leverage:
+                    tick.now[self.row.leverages + system.candidate] += (
+                        self.leverage(s, block, system.factor, z) * (system.share * data_weight * data_weight)
+                    )
                 if self.candidates > 1:
                     tick.now[self.row.distances + system.candidate] += (
                         dot(z, tick.now + self.row.inputs, s.p_padded)
@@ -273,6 +271,14 @@ cdef class Ridges(Learner):
                 for j in range(width):
                     candidate[j] = fused(entry(self.leaf_choice, c * width + j, True), product[j], candidate[j])
             z += s.p_padded
+
+    cdef inline real leverage(self, Shape s, const Block* block, Py_ssize_t factor, const real* z) noexcept nogil:
+        cdef vec* terms = <vec*>(block.scratch + self.room.inputs)
+        cdef Py_ssize_t j
+        combine_rows(<real*>terms, z, self.noise(s, block, factor), False, s.p, s.p_padded, 2)
+        for j in range(s.p_padded // WIDTH):
+            terms[j] *= (<const vec*>z)[j]
+        return most(sum_of(<real*>terms, s.p_padded), 0)
 
     cdef void impute_inputs(self, const Block* block, const Tick* tick, Py_ssize_t first) noexcept nogil:
         """Keep each absent input as its expectation given the others, so that learning from it changes nothing."""

@@ -3,10 +3,13 @@ from functools import partial
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse.linalg import splu
 
 import cohercast as cc
 from benches.synthetic import DAY, TREE, grouped, retail, stream
+from cohercast.reconciliation.systems import factorise, ordered_cholesky, weighted_gram
 from tests import twins
 from tests.twins import assert_close, assert_coherent
 
@@ -255,3 +258,13 @@ def test_variances_from_far_more_rows_than_nodes(rng):
     variance = cc.reconcile(np.ones(8), TREE, residuals=residuals).variance
     # Held out, they are larger by about twice the 3 weights' share of the rows.
     assert_allclose(variance / ((residuals @ projection.T) ** 2).mean(axis=0), 1 + 6e-5, rtol=0, atol=4e-5)
+
+
+def test_the_sparse_factor_is_ordered_and_drops_redundant_equations(isa, rng):
+    h = grouped(12).cross(cc.Hierarchy.temporal([12, 6, 4, 3, 2, 1]))
+    constraints = h._constraints[np.r_[: h._constraints.shape[0], 5, 700]]
+    matrix = weighted_gram(constraints, rng.uniform(1, 9, len(h.nodes)))
+    right = matrix @ rng.normal(size=(matrix.shape[0], 3))
+    assert_close(matrix @ factorise(matrix, np.zeros((len(right), 0))).solve(right), right)
+    ordered = splu((matrix + scipy.sparse.eye_array(len(right))).tocsc(), "MMD_AT_PLUS_A", 0)
+    assert ordered_cholesky(matrix)[0].entries < 1.05 * ordered.L.nnz

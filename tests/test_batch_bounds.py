@@ -50,6 +50,7 @@ def test_bounds_give_the_constrained_optimum(shape, method, gaps, rng):
     )
     for row, mean in zip(base, f.mean, strict=True):
         assert_optimal(h, covariance, row, mean, lower, upper)
+    assert_close(f.reconciler.apply(base[0]).mean, f.mean[0])
     for quantiles in (*f.interval(0.99), f[1:].quantile(0.999)):
         assert ((lower <= quantiles) & (quantiles <= upper)).all()
 
@@ -62,6 +63,20 @@ def test_many_rows_of_a_large_hierarchy_on_every_instruction_set(method, isa, rn
     mean, covariance = cc.reconcile(base, h, method, e, bounds=(lower, upper)).mean, covariance_of(method, h, e)
     for row in (0, 7, 10):
         assert_optimal(h, covariance, base[row], mean[row], lower, upper)
+
+
+@pytest.mark.parametrize("method", ["wls_var", "mint_shrink"])
+@pytest.mark.parametrize("shape", ["day", "sparse"])
+def test_nonnegative_with_variances_far_apart_and_nodes_that_were_never_wrong(shape, method, rng):
+    h = SHAPES[shape]
+    base, e = case(h)
+    base, e = base - h.aggregate(np.full(len(h.leaves), 50)), e * np.exp(2 * rng.normal(size=e.shape[1]))
+    e[:, [1, -2, -1]] = 0
+    fitted, variances = cc.fit(h, method, e, nonnegative=True), (e**2).mean(axis=0)
+    diagonal, intensity = np.diag(np.maximum(variances, 1e-8 * variances[variances > 0].min())), fitted.intensity or 1
+    covariance = intensity * diagonal + (1 - intensity) * e.T @ e / len(e)
+    expected = [twins.nonnegative_gls(h, covariance, row) for row in base]
+    assert_close(fitted.apply(base).mean, expected, 1e-6)
 
 
 @pytest.mark.parametrize(

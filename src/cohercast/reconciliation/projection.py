@@ -57,13 +57,10 @@ class Projection:
         diagonal, factor, weight = self.covariance
         self.pinned, self._constraints, self._low_rank = pinned, self._coherence, self._loadings
         if count := len(pinned):
-            leaves, nodes = self.hierarchy.leaf_positions, len(diagonal)
-            rows = scipy.sparse.csr_array((np.ones(count), pinned, np.arange(count + 1)), shape=(count, nodes))
-            if self.absent is not None and self.absent[pinned].any():  # such a node is held through its leaves
-                sums = self.hierarchy.summing_matrix[pinned]
-                rows = scipy.sparse.csr_array((sums.data, leaves[sums.indices], sums.indptr), shape=(count, nodes))
+            rows = self._readings(pinned)
             if isinstance(self._coherence, np.ndarray) and count <= 256:
-                self._constraints = np.vstack([self._coherence, rows.toarray()])
+                rows = rows.toarray()
+                self._constraints = np.vstack([self._coherence, rows])
             else:
                 self._constraints = scipy.sparse.vstack([scipy.sparse.csr_array(self._coherence), rows], format="csr")
             self._low_rank = np.vstack([self._loadings, _times_rows(rows, factor) * weight**0.5])
@@ -73,6 +70,14 @@ class Projection:
         self._system = (
             factorise(base, self._low_rank) if np.count_nonzero(diagonal) else DenseSystem(base, self._low_rank)
         )
+
+    def _readings(self, nodes: Integers) -> Any:
+        """The sparse rows that give these nodes' values. An absent one is read from its leaves."""
+        shape = len(nodes), len(self.hierarchy.nodes)
+        if self.absent is None or not self.absent[nodes].any():
+            return scipy.sparse.csr_array((np.ones(len(nodes)), nodes, np.arange(len(nodes) + 1)), shape)
+        sums = self.hierarchy.summing_matrix[nodes]
+        return scipy.sparse.csr_array((sums.data, self.hierarchy.leaf_positions[sums.indices], sums.indptr), shape)
 
     def apply(self, rows: Floats, targets: Floats | None = None, refine: bool = True) -> tuple[Floats, Floats]:
         """The projected (rows, nodes), and the pinned nodes' multipliers. By default those keep their values."""
@@ -131,10 +136,16 @@ class Projection:
     def _spread(self, z: Floats) -> Floats:
         """(W C' z)'"""
         diagonal, factor, weight = self.covariance
+        is_many = z.shape[1] > len(z)  # then the weights are the smaller product
+        if is_many and isinstance(self._constraints, np.ndarray):
+            weights = self._constraints * diagonal
+            if len(factor):
+                weights += np.dot(self._low_rank, factor) * weight**0.5
+            return np.asarray(np.dot(z.T, weights))
         correction: Floats = (self._constraints.T @ z).T * diagonal
         if len(factor):
-            left = z.T * weight**0.5  # for many forecasts, the weights are the smaller product
-            correction += left @ (self._low_rank @ factor) if len(left) > len(z) else left @ self._low_rank @ factor
+            left = z.T * weight**0.5
+            correction += left @ (self._low_rank @ factor) if is_many else left @ self._low_rank @ factor
         return correction
 
 
@@ -165,7 +176,7 @@ def independent(hierarchy: Hierarchy, nodes: Integers) -> Integers:
 def _times_rows(matrix: Any, rows: Floats) -> Floats:
     """matrix @ rows.T"""
     if isinstance(matrix, np.ndarray):
-        return np.asarray(matrix @ rows.T)
+        return np.asarray(np.dot(matrix, rows.T))
     result = np.empty((len(rows), matrix.shape[0]))
     _kernels.variant("linear").SparseRows(matrix).multiply(np.ascontiguousarray(rows), result)
     return result.T

@@ -8,17 +8,19 @@ from typing import Any, Protocol
 
 import numpy as np
 import scipy.sparse
+from scipy.linalg.blas import dgemm
 
 from cohercast import _kernels
 from cohercast._checks import DENSE_LIMIT, Floats, Integers, refuse_dense
 
 _ALWAYS_DENSE = 128  # equations
+_FEW_EQUATIONS = 32
 
 
 def weighted_gram(constraints: Any, diagonal: Floats) -> Any:
     """C diag(d) C', sparse if C is."""
     if isinstance(constraints, np.ndarray):
-        return (constraints * diagonal) @ constraints.T
+        return np.dot(constraints * diagonal, constraints.T)
     c = constraints
     pairs = (np.bincount(c.indices).astype(float) ** 2).sum()
     refuse_dense("the overlaps between aggregates", int(min(pairs, c.shape[0] ** 2)), "use fewer overlapping levels")
@@ -54,6 +56,13 @@ def ordered_cholesky(matrix: Any) -> tuple[Any, Integers]:
     return factor, order
 
 
+def _plus_products(base: Floats, rows: Floats) -> Floats:
+    """base + rows rows'. For a few rows, BLAS's general product is faster than the symmetric one that NumPy picks."""
+    if 0 < len(rows) <= _FEW_EQUATIONS and rows.size:
+        return np.asarray(dgemm(1.0, rows.T, rows.T, 1.0, base.T, 1).T)
+    return base + rows @ rows.T
+
+
 class DenseSystem:
     """Forms the matrix, which is the cheaper way when it has no more rows than U has columns."""
 
@@ -67,7 +76,7 @@ class DenseSystem:
     def solve(self, right: Floats) -> Floats:
         """z for a strength and scales of 1."""
         if self._factor is None:
-            self._factor = pivoted_cholesky(self._base + self._low_rank @ self._low_rank.T)
+            self._factor = pivoted_cholesky(_plus_products(self._base, self._low_rank))
         return self._factor.solve(right)
 
     def solve_each(self, right: Floats, strengths: Floats, scales: Floats) -> Floats:
@@ -75,7 +84,7 @@ class DenseSystem:
         solutions = []
         for strength, scale in zip(strengths, scales, strict=True):
             scaled = self._low_rank * scale
-            solutions.append(pivoted_cholesky(strength * self._base + scaled @ scaled.T).solve(right[:, None]))
+            solutions.append(pivoted_cholesky(_plus_products(strength * self._base, scaled)).solve(right[:, None]))
         return np.hstack(solutions)
 
     def capacitance(self) -> Floats:

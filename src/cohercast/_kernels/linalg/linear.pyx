@@ -3,7 +3,7 @@
 cimport numpy as cnp
 from libc.math cimport copysign, fabs, isfinite, sqrt
 from libc.stdint cimport uint64_t
-from scipy.linalg.cython_blas cimport dsyrk, dtrsm
+from scipy.linalg.cython_blas cimport dgemm, dsyrk, dtrsm
 from scipy.linalg.cython_lapack cimport dpstrf
 
 from cohercast._kernels.platform.lanes cimport (

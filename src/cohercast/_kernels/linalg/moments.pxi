@@ -1,4 +1,5 @@
 cdef Py_ssize_t BLOCK_VALUES = 2**19
+cdef int FEW_NODES = 48
 
 
 cdef inline vec load(const double* source, Py_ssize_t left) noexcept nogil:
@@ -78,7 +79,9 @@ def shrinkage_intensity(values, power, weights):
                     fourths += value * value
                 row_sums[2 * t] += lane_sum(squares)
                 row_sums[2 * t + 1] += lane_sum(fourths)
-            if nodes <= rows:
+            if nodes <= min(rows, FEW_NODES):  # for small sizes, BLAS has a faster general product
+                dgemm("N", "T", &size, &size, &rows, &one, block, &stride, block, &stride, &one, gram, &size)
+            elif nodes <= rows:
                 dsyrk("U", "N", &size, &rows, &one, block, &stride, &one, gram, &size)
             else:
                 dsyrk("U", "T", &size, &count, &one, block, &stride, &one, gram, &size)

@@ -25,23 +25,21 @@ class Pinning:
         self.projection = projection
         hierarchy, (diagonal, factor, weight) = projection.hierarchy, projection.covariance
         aggregates = hierarchy.positions[: hierarchy.aggregation_matrix.shape[0]]
-        constraints = scipy.sparse.csr_array(hierarchy._constraints)
         self.absent = np.zeros(0, np.intp) if projection.absent is None else np.flatnonzero(projection.absent)
         self.variances = positive(diagonal + weight * np.einsum("tj,tj->j", factor, factor))
         self.variances[self.absent] = 0
         # For an aggregate, the variance of its incoherence, which gives it a scale even without a forecast.
-        self.variances[aggregates] = constraints.power(2) @ self.variances
-        self.give, self.values_a_row = np.zeros(len(diagonal)), len(diagonal)
-        self.give[aggregates] = _GIVE * self.variances[aggregates]
-        self.kernel_arguments: tuple[Any, ...] | None = None
+        self.variances[aggregates] = hierarchy._constraints**2 @ self.variances
+        self.give, self.diagonal = np.zeros(len(diagonal)), positive(diagonal).copy()
+        self.give[aggregates], self.diagonal[self.absent] = _GIVE * self.variances[aggregates], np.inf
+        self.precisions = 1 / self.diagonal
+        self.pattern: tuple[Any, ...] = ()  # the sparse factor's, and C and C' in its order
         if diagonal.all():
-            self.diagonal = diagonal.copy()
-            self.diagonal[self.absent] = np.inf
-            self.precisions = 1 / self.diagonal
-            pattern, order = ordered_cholesky(weighted_gram(abs(constraints), np.ones(len(diagonal))))
-            sparse_rows, ordered = _kernels.variant("linear").SparseRows, constraints[order]
-            self.kernel_arguments = pattern, sparse_rows(ordered), sparse_rows(ordered.T.tocsr())
-            self.values_a_row += pattern.entries
+            constraints = hierarchy._constraints
+            gram = scipy.sparse.csr_array(weighted_gram(abs(constraints), np.ones(len(diagonal))))
+            (pattern, order), sparse_rows = ordered_cholesky(gram), _kernels.variant("linear").SparseRows
+            ordered = scipy.sparse.csr_array(constraints[order])
+            self.pattern = pattern, sparse_rows(ordered), sparse_rows(ordered.T.tocsr())
 
 
 class Batch:
@@ -53,10 +51,10 @@ class Batch:
     """
 
     def __init__(self, shared: Pinning, rows: int) -> None:
-        self._shared, arguments = shared, shared.kernel_arguments
-        self._factors: Any = arguments and _kernels.variant("linear").LaneFactors(*arguments, rows)
+        self._shared, in_lanes = shared, bool(shared.pattern)
+        self._factors: Any = _kernels.variant("linear").LaneFactors(*shared.pattern, rows) if in_lanes else None
         _, self._factor, self._weight = shared.projection.covariance
-        self.iterates = arguments is not None and len(self._factor) > 0
+        self.iterates = in_lanes and len(self._factor) > 0
         self._moves = np.zeros((rows, len(self._factor)))
         self._pin_share = np.nan
 

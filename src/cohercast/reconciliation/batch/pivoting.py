@@ -31,7 +31,7 @@ class Pivoting:
         self._pinning, self._fixed = Pinning(projection), projection.pinned
         self._bounds = Bounds(bounds.lower.copy(), bounds.upper.copy())
         self._bounds.lower[self._fixed], self._bounds.upper[self._fixed] = -np.inf, np.inf
-        matrix, self._sizes = projection.hierarchy.aggregation_matrix, np.ones(len(bounds.lower))
+        matrix, self._sizes = projection.hierarchy._fastest_matrix, np.ones(len(bounds.lower))
         self._sizes[projection.hierarchy.positions[: matrix.shape[0]]] = abs(matrix).sum(axis=1)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,7 +42,8 @@ class Pivoting:
 
         Where the bounds allow no coherent forecast, the result breaks some.
         """
-        result, step = np.empty(base.shape), max(1, _BLOCK_VALUES // self._pinning.values_a_row // _LANES) * _LANES
+        width = base.shape[1] + (self._pinning.pattern[0].entries if self._pinning.pattern else 0)
+        result, step = np.empty(base.shape), max(1, _BLOCK_VALUES // width // _LANES) * _LANES
         for first in range(0, len(base), step):
             rows = slice(first, first + step)
             result[rows] = self._solve(base[rows], start[rows])

@@ -43,7 +43,7 @@ def reconcile(
     Parameters
     ----------
     frame : data frame of ``unique_id``, ``ds``, perhaps ``cutoff``, and one column a model
-        Rows are added at its end for nodes that it leaves out.
+        Rows are added at its end for nodes that it leaves out, unless the hierarchy is temporal.
     S_df, tags : Nixtla's summing matrix and levels; or a `Hierarchy` in place of both
         With a temporal one, frames are in the form that `aggregate_time` gives.
     method : str, or a list of them

@@ -19,7 +19,6 @@ class Case(NamedTuple):
     outcome: np.ndarray
     horizon: int = 1
     skip: int = 720  # ticks of warm-up
-    refit: int = 24  # ticks between batch fits
 
     def run(self, **settings):
         return cc.OnlineReconciler(self.hierarchy, self.horizon, **settings).run(self.base, self.observed)
@@ -66,17 +65,7 @@ def tourism_case(data, train=72):
     )
     best = np.linalg.norm((tried - values)[:, 24:train], axis=1).argmin(axis=0)
     base = np.take_along_axis(tried, best[None, None], axis=0)[0]
-    return Case(h, base[train:], values[train - 1 : -1, len(agg) :], values[train:], skip=24, refit=1)
-
-
-def refitted_mint(case):
-    """MinT with shrinkage, refitted at intervals on every error known by then."""
-    errors, delay, mean = case.outcome - case.base, case.horizon * case.hierarchy.period, case.base.copy()
-    for t in range(case.skip, len(mean), case.refit):
-        mean[t : t + case.refit] = cc.reconcile(
-            mean[t : t + case.refit], case.hierarchy, residuals=errors[: t - delay + 1]
-        ).mean
-    return cc.reconcile(mean, case.hierarchy, "bottom_up")
+    return Case(h, base[train:], values[train - 1 : -1, len(agg) :], values[train:], skip=24)
 
 
 def _zones(data):

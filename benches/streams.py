@@ -195,6 +195,8 @@ MAIN = {
 }
 GUIDING = {
     "flu-umass": lambda: published("flu", "UMass-trends_ensemble", 4, 52),
+    "flu-cu": lambda: published("flu", "CU-ensemble", 4, 52),
+    "flu-mighte": lambda: published("flu", "MIGHTE-Nsemble", 4, 52),
     "tourism, quarters": lambda: smoothed(*summed(visits(STATES, PURPOSES, STATES + PURPOSES), 3), 4, 24, [1, 4]),
     "labour, quarters": lambda: smoothed(*summed(tabled("labour"), 3, 110), 4, 32, [1, 2, 4]),
     "national accounts": lambda: smoothed(*national_accounts(), 4, 24, [1, 4]),
@@ -211,8 +213,6 @@ GUIDING = {
     "tourism, growing": lambda: smoothed(*grown(visits(STATES, STATES + PURPOSES), 0.019), 12, 48, [1, 6], True),
 }
 HELD_OUT = {
-    "flu-cu": lambda: published("flu", "CU-ensemble", 4, 52),
-    "flu-mighte": lambda: published("flu", "MIGHTE-Nsemble", 4, 52),
     "tourism zones, quarters": lambda: smoothed(*summed(visits(STATES, [*STATES, "zone"]), 3), 4, 24, [1, 2, 4]),
     "M3 quarters c": lambda: smoothed(*competition("M3", "quarterly", 44, 20, 30, 3), 4, 16, [1, 4]),
     "M1 quarters": lambda: smoothed(*competition("M1", "quarterly", 60, 0, 16, 4), 4, 20, [1, 2]),

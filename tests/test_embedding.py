@@ -57,6 +57,12 @@ def test_the_halves_and_their_status_codes():
     assert_array_equal(
         [out[0], out[1], 1 / out[2]], [expected.mean[4], expected.variance[4], expected.degrees_of_freedom[4]]
     )
+    address = get_cython_function_address("cohercast.embed.reconciler", "quantile")
+    quantile = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_double, ctypes.c_void_p)(address)
+    assert (quantile(state, 0.9, outputs[0]), quantile(state, 1.0, outputs[1])) == (0, 1)
+    assert_array_equal(out[0], expected.quantile(0.9)[4])
+    with pytest.raises(ValueError, match="once C code has it"):
+        r.predict(base[0], base_quantiles={0.9: base[0]})
     assert (issue(state, base.ctypes.data, *outputs), issue(state, None, *outputs)) == (3, 4)
     with r._engine:
         assert observe(state, None) == 2

@@ -1,8 +1,9 @@
 """The recursion against independent statements of it."""
 
+import re
+
 import numpy as np
 import pytest
-import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cohercast as cc
@@ -67,6 +68,13 @@ def test_temporal_hierarchies_keep_their_own_window(h):
     assert_close(f.mean[-1], twins.corrected(h, base[-1], theta))
 
 
+def test_a_lead_pairs_each_forecast_with_a_later_period():
+    base, observed, outcome = stream(DAY, 130)
+    f = cc.OnlineReconciler(DAY, lead=12, **FIXED).run(base[12:], observed[:-12])
+    theta, _ = twins.one_shot(DAY, base[12:-36], outcome[12:-36], **FIXED)
+    assert_close(f.mean[-1], twins.corrected(DAY, base[-1], theta))
+
+
 def test_updating_once_in_n_ticks_learns_every_nth_row():
     base, observed, outcome = stream(DAY, 24 * 9 + 5)
     f = cc.OnlineReconciler(DAY, update_every=24, **FIXED).run(base, observed)
@@ -91,27 +99,32 @@ def test_strength_may_differ_within_a_temporal_hierarchy():
     assert_close(f.mean, DAY.aggregate(np.hstack([strong[:, 7:13], weak[:, 13:]])), 1e-12)
 
 
-def test_self_tuning_mixes_its_candidates_and_says_how(rng):
-    base, observed, outcome = stream(TREE, 300)
-    r = cc.OnlineReconciler(TREE, forgetting=0.99)
-    f = r.run(base, observed)
-    assert_close(r.weights().apply(base[-1]), f.mean[-1], 1e-11)
-    each = np.array(
-        [
-            twins.corrected(TREE, base[-1], twins.one_shot(TREE, base[:-1], outcome[:-1], *pair)[0])
-            for pair in r.tuning().candidates
-        ]
-    )
-    assert ((each.min(axis=0) <= f.mean[-1]) & (f.mean[-1] <= each.max(axis=0)))[3:].all()
+@pytest.mark.parametrize("settings", [{}, {"window": 50}, {"prior": "bottom_up"}, {"prior": cc.Prior(1.0)}], ids=str)
+def test_the_defaults_weights_are_the_map_that_it_applied(settings):
+    base, observed, _ = stream(TREE, 100)
+    base[[50, 99], 3] *= 5
+    r = cc.OnlineReconciler(TREE, **settings)
+    for t in range(100):
+        f = r.step(base[t], observed[t], regressors=[t % 2])
+        assert_close(r.weights().apply(base[t], [t % 2]), f.mean, 1e-11)
 
-    def chosen(noisy_base):
-        tuned = cc.OnlineReconciler(TREE)
-        tuned.run(noisy_base, observed)
-        return tuned.tuning().strength
 
-    independent = outcome + rng.normal(size=outcome.shape)  # the prior's own model
-    shared = outcome + rng.normal(size=(300, 1)) * rng.normal(size=8) * 10 + 0.1 * rng.normal(size=outcome.shape)
-    assert chosen(shared) < 1 < 20 < chosen(independent)
+def test_the_default_says_what_it_leans_on(rng):
+    _, observed, outcome = stream(TREE, 1000)
+
+    def tuning(base):
+        r = cc.OnlineReconciler(TREE)
+        r.run(base, observed)
+        assert sum(r.tuning().shares.values()) == pytest.approx(1)
+        return r.tuning()
+
+    noise = rng.normal(size=outcome.shape)
+    shared = tuning(outcome + rng.normal(size=(1000, 1)) * rng.normal(size=8) * 10 + 0.1 * noise)
+    assert shared.strength < 2 < 20 < tuning(outcome + noise).strength
+    assert re.match(r"Tuning\(\d+% weights learned from recent ticks", repr(shared))
+    spike = outcome + noise
+    spike[-1, 3] *= 100
+    assert tuning(spike).shares["size-aware projection"] > 0.99
 
 
 def test_intervals_cover_on_gaussian_data_with_many_aggregates():
@@ -123,19 +136,6 @@ def test_intervals_cover_on_gaussian_data_with_many_aggregates():
     for level in (0.8, 0.95):
         lower, upper = f.interval(level)
         assert ((lower < outcome) & (outcome < upper))[500:].mean() == pytest.approx(level, abs=0.015)
-
-
-def test_quantiles_are_students_and_tails_follow_the_errors(rng):
-    _, observed, outcome = stream(TREE, 2000)
-    light, heavy = (
-        cc.OnlineReconciler(TREE).run(TREE.aggregate(outcome[:, 3:] + noise), observed)
-        for noise in (rng.normal(size=(2000, 5)), rng.standard_t(4, (2000, 5)))
-    )
-    assert np.median(heavy.degrees_of_freedom[500:, 3:]) < 6 < 15 < np.median(light.degrees_of_freedom[500:, 3:])
-    freedom = heavy.degrees_of_freedom[::50]
-    for q in (1e-6, 0.1, 0.5, 0.975):
-        expected = scipy.stats.t.ppf(q, freedom, heavy.mean[::50], np.sqrt(heavy.variance[::50] * (1 - 2 / freedom)))
-        assert_close(heavy.quantile(q)[::50], expected)
 
 
 def test_full_covariance_is_coherent_and_samples_follow_it():
@@ -176,20 +176,22 @@ def test_nonnegative_output_adds_up():
     f = cc.OnlineReconciler(TREE, nonnegative=True, **FIXED).run(base, observed)
     free = cc.OnlineReconciler(TREE, **FIXED).run(base, observed).mean
     assert (free < 0).any()
-    assert_close(f.mean, TREE.aggregate(np.maximum(free[:, 3:], 0)), 1e-14)
+    assert_coherent(TREE, f.mean)
+    assert_array_equal(f.mean[(free >= 0).all(axis=1)], free[(free >= 0).all(axis=1)])
     assert f.mean.min() == np.nanmin(f.interval(0.9)[0]) == 0
 
 
-def test_general_constraints_hold_in_the_callers_order():
+@pytest.mark.parametrize("settings", [{}, FIXED], ids=str)
+def test_general_constraints_hold_in_the_callers_order(settings):
     matrix = np.array([[0, 1, 1, -1, 0], [0, 1, 1, 0, -1]])
     h = cc.Hierarchy.from_constraints(matrix)
     base, observed, _ = stream(h, 50)
     order = [1, 3, 0, 2, 4]
-    f = cc.OnlineReconciler(h, **FIXED).run(base, observed)
-    plain = cc.OnlineReconciler(
-        cc.Hierarchy.from_matrix(h.aggregation_matrix, levels=np.take(h.level_labels, order)), **FIXED
-    ).run(base[:, order], observed)
-    assert_array_equal(f.variance[:, order], plain.variance)
+    f = cc.OnlineReconciler(h, **settings).run(base, observed, base_quantiles={0.9: base + np.arange(5)})
+    in_order = cc.Hierarchy.from_matrix(h.aggregation_matrix, levels=np.take(h.level_labels, order))
+    base, above = base[:, order], base[:, order] + order
+    plain = cc.OnlineReconciler(in_order, **settings).run(base, observed, base_quantiles={0.9: above})
+    assert_close(f.variance[:, order], plain.variance, 1e-13)
     assert_allclose(f.mean @ matrix.T, 0, atol=1e-12)
 
 

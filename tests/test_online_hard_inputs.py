@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cohercast as cc
-from benches.synthetic import DAY, TREE, random_hierarchy, retail, stream
+from benches.synthetic import DAY, TREE, random_hierarchy, stream
 from tests import twins
 from tests.twins import assert_close, assert_coherent
 
@@ -183,6 +183,10 @@ def test_a_missing_leaf_forecast_reaches_only_its_ancestors():
         (lambda b, o: (b, o, {"row_variance": 0}), "row_variance must be positive"),
         (lambda b, o: (b, o, {"regressors": np.ones(10)}), "had 0 regressors"),
         (lambda b, o: (b, o, {"out": b}), "earlier result"),
+        (lambda b, o: (b, o, {"base_quantiles": {90: b}}), "between 0 and 1"),
+        (lambda b, o: (b, o, {"base_quantiles": {0.9: o}}), "like base"),
+        (lambda b, o: (b, o, {"base_quantiles": {0.9: b + np.inf}}), r"base_quantiles\[0.9\] holds inf at tick 0"),
+        (lambda b, o: (b, o, {"base_quantiles": [b]}), "map probabilities"),
         (lambda b, o: (b.astype(str), o, {}), "real numbers"),
     ],
 )
@@ -207,16 +211,15 @@ def test_bad_input_is_named_and_changes_nothing(spoil, message):
         (TREE, {"prior": cc.Prior(1), "strength": 2}, "own strength"),
         (TREE, {"horizon": 10**9}, "GiB"),
         (DAY, {"horizon": 24}, "leave horizon alone"),
+        (TREE, {"lead": 1}, "temporal"),
+        (TREE, {"intervals": "wide"}, "'calibrated', 'plain'"),
+        (TREE, {"season": 10**9}, "GiB"),
+        (TREE, {"fixed": ["total", "east", "west"]}, "follows from the other fixed"),
     ],
 )
 def test_bad_settings_are_named(h, settings, message):
     with pytest.raises(ValueError, match=message):
         cc.OnlineReconciler(h, **settings)
-
-
-def test_a_state_too_large_to_be_dense_asks_for_a_window():
-    with pytest.raises(ValueError, match=r"GiB.*set window="):
-        cc.OnlineReconciler(retail(3049), **FIXED)
 
 
 def coverage_of(f, outcome, level=0.9):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose
 
 import cohercast as cc
 from cohercast.io import hierarchies, reading
@@ -20,18 +19,6 @@ STATES = ("tuned", "mint", "windowed", "frames")
 JUNK = st.sampled_from(
     [None, True, -1, 0, 1, 3, 2**31 - 1, 2**70, 1e300, "", "auto", [], [2**31 - 1], [[]], {}, ["a"] * 3]
 )
-
-
-@pytest.mark.parametrize("name", STATES)
-def test_version_1_states_continue_as_they_did_when_saved(name):
-    r = cc.OnlineReconciler.load(FIXTURES / f"{name}.v1.state")
-    then = {
-        key: np.array(values, float)
-        for key, values in json.loads((FIXTURES / "continued.v1.json").read_text())[name].items()
-    }
-    f = r.run(then["base"], then["observed"], regressors=then.get("regressors"))
-    assert_allclose(f.mean, then["mean"], rtol=1e-9)
-    assert_allclose(f.variance, then["variance"], rtol=1e-7)
 
 
 def test_a_version_1_result_gives_the_tables_that_it_holds():

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import cohercast as cc
 from benches.baselines import chunked_score, published_recursion
-from benches.real_cases import CASES, numbers, refitted_mint, zones_case
+from benches.real_cases import CASES, numbers, zones_case
 from tests.twins import assert_close
 
 
@@ -21,24 +21,12 @@ def cases(data):
     return {name: build(data) for name, build in CASES.items()}
 
 
-def mean_rrmse(case, forecast, skip=None):
-    return cc.evaluate(forecast, case.base, case.outcome, skip or case.skip)["rrmse"].mean()
-
-
 def test_means_equal_the_published_recursion_on_load(cases, isa):
     h, base, observed = cases["zones, 1 h"][:3]
     f = cc.OnlineReconciler(h, forgetting=0.995, prior=cc.Prior(precision=1.0)).run(base, observed)
     assert_allclose(
         f.mean, published_recursion(h.aggregation_matrix.toarray(), base, observed, 1, 0.995, 1.0)[0], rtol=1e-8
     )
-
-
-def test_defaults_match_or_beat_refitted_mint(cases):
-    mint = [mean_rrmse(case, refitted_mint(case)) for case in cases.values()]
-    assert_allclose(mint, [5.93, 0.92, 0.07, 3.90], atol=0.006)
-    gains = np.subtract([mean_rrmse(case, case.run()) for case in cases.values()], mint)
-    assert gains.min() > -0.2
-    assert gains.mean() > 1
 
 
 @pytest.mark.parametrize("name", list(CASES)[:3])

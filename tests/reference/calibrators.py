@@ -54,7 +54,8 @@ class Conformal:
         self.gap_ratio, self.gap_rows, self.lowest_seen = np.ones(nodes), 0, np.full(agg.shape[1], np.nan)
         self.terms, self.information = np.array(rule.first_terms, float), np.zeros(4)
         self.knots = np.tile(t4_quantile(PROBABILITIES), (levels, 1))
-        self.widening = np.ones(levels)
+        self.shortfall = np.zeros(levels)
+        self.widening, self.moment_weight = np.ones((2, levels))
         self.second_moment, self.knot_rows = np.full(levels, 2.0), np.zeros(levels)
 
     def watch(self, leaves):
@@ -127,9 +128,11 @@ class Conformal:
             self.gap_rows += 1
             sizes = sizes / self.gap_ratio
             self.gap_ratio = np.maximum(self.gap_ratio * (1 + self.gain(self.gap_rows) * miss), 1)
+        weights = np.minimum(over(scale, self.usual, np.inf) ** 2, rule.largest_moment_weight)
         self.learn_nodes(row, sizes, known, trust)
         for level in np.unique(self.level[~np.isnan(z)]):
-            self.learn_level(level, z[(self.level == level) & ~np.isnan(z)], overlap, trust)
+            own = (self.level == level) & ~np.isnan(z)
+            self.learn_level(level, z[own], weights[own], overlap, trust)
 
     def gain(self, rows):
         return max(1 / (rows + 3), self.rule.phase_gain)
@@ -141,9 +144,8 @@ class Conformal:
         if self.season > 1:
             self.phase_rows[phase := row.clock % self.season] += 1
             ratio = np.minimum(over(sizes, self.usual), rule.largest_phase * np.maximum(self.phases[phase], 1))
-            self.phases[phase] += (
-                (learns & (past > 0)) * self.gain(self.phase_rows[phase]) * (ratio - self.phases[phase])
-            )
+            steady = learns & (past > 0) & (abs(self.drift) < rule.largest_drift)
+            self.phases[phase] += steady * trust * self.gain(self.phase_rows[phase]) * (ratio - self.phases[phase])
         rows = np.where(abs(self.drift) > rule.largest_drift, rule.catch_up, rule.forgetting) * past + trust
         self.rows = np.where(learns, rows, self.rows + (self.usual == 0) * np.minimum(known, 1))
         self.usual = self.usual + learns * trust / rows * (sizes - self.usual)
@@ -151,13 +153,18 @@ class Conformal:
         gain = np.where(self.size > 0, trust / rows, 1)
         self.size = np.where(learns, self.size + gain * (abs(row.mean) - self.size), self.size)
 
-    def learn_level(self, level, z, overlap, trust):
+    def learn_level(self, level, z, weights, overlap, trust):
         rule, knots, moment, p = self.rule, self.knots[level], self.second_moment[level], PROBABILITIES
         self.knot_rows[level] += 1
         gain = 1 / (self.knot_rows[level] + rule.step_rows)
-        squares = np.minimum(z**2, rule.largest_square * moment).mean()
-        self.second_moment[level] += trust * max(gain, 1 - rule.forgetting) * (squares - moment)
+        squares, share = np.minimum(z**2, rule.largest_square * moment), trust * max(gain, 1 - rule.forgetting)
+        total = (1 - share) * self.moment_weight[level] * moment + share * (weights * squares).mean()
+        self.moment_weight[level] += share * (weights.mean() - self.moment_weight[level])
+        self.second_moment[level] = total / self.moment_weight[level]
+        excess = (np.mean((z <= knots[2]) | (z > knots[-3])) - 0.1) * max(1 - rule.few_nodes / len(z), 0)
+        self.shortfall[level] += max(gain, 1 - rule.forgetting) * (excess - self.shortfall[level])
         self.widening[level] = 1 + rule.margin * np.sqrt(gain * overlap)
+        self.widening[level] += rule.shortfall_margin * max(self.shortfall[level], 0)
         step = max(rule.first_step * np.sqrt(gain), rule.least_step) / np.sqrt(overlap * p * (1 - p))
         self.knots[level] = np.sort(knots + step * np.maximum(abs(knots), 1) * (p - (z[:, None] <= knots).mean(axis=0)))
 

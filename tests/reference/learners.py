@@ -84,11 +84,10 @@ class Guard(EqualRows):
 class Ridges:
     """Keeps every row, and forms K, L and H from them; so it is the twin of the window too."""
 
-    def __init__(self, agg, settings, rule, delay):
+    def __init__(self, agg, settings, rule):
         self.agg, self.settings, self.rule = agg, settings, rule
-        self.strengths = np.multiply(rule.strength, float(delay) ** np.array(rule.delay_power))
-        self.forgetting = np.resize(rule.forgetting, len(self.strengths))
-        self.rows, self.weights = [], np.zeros((len(self.strengths), 0))
+        self.forgetting = np.resize(rule.forgetting, len(rule.strength))
+        self.rows, self.weights = [], np.zeros((len(rule.strength), 0))
 
     def learn(self, row, lesson, missing, leaf_mse):
         reach = np.where(leaf_mse > 0, self.rule.largest_imputed * np.sqrt(leaf_mse), np.inf)
@@ -99,7 +98,7 @@ class Ridges:
         if self.settings.window:
             self.rows, self.weights = self.rows[-self.settings.window :], self.weights[:, -self.settings.window :]
 
-    def propose(self, row, variances):
+    def propose(self, row, variances, overlap):
         (k, m), x, prior = self.agg.shape, row.inputs.copy(), self.settings.prior
         noise, inputs, errors = np.split(np.reshape(self.rows, (-1, 1 + len(x) + m)), [1, 1 + len(x)], axis=1)
         power = over(self.weights[0] @ inputs[:, k:] ** 2, self.weights[0].sum())
@@ -116,7 +115,8 @@ class Ridges:
             pull = precision @ np.broadcast_to(prior.mean, pull.shape)
         elif prior == "bottom_up":
             pull = 0 * pull
-        systems = [(w, s, precision, pull) for w, s in zip(self.weights, self.strengths, strict=True)]
+        strengths = np.where(self.rule.grows, np.sqrt(overlap), 1) * self.rule.strength
+        systems = [(w, s, precision, pull) for w, s in zip(self.weights, strengths, strict=True)]
         systems += [(0 * self.weights[0], 1, *prior_of(each, 0 * power)) for each in variances[1:]]
         results = []
         for weights, strength, precision, pull in systems[: 2 if isinstance(prior, cc.Prior) else 4]:

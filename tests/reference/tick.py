@@ -47,7 +47,7 @@ class Twin:
         self.gaps = Gaps(self.agg, rules["queue"])
         errors = learners.Guard if self.settings.tuned else learners.EqualRows
         self.errors = errors(self.agg, h.level_index, rules["errors"])
-        self.ridges = learners.Ridges(self.agg, self.settings, rules["learner"], delay)
+        self.ridges = learners.Ridges(self.agg, self.settings, rules["learner"])
         self.stack = learners.Stack(self.agg, rules["stack"]) if self.settings.tuned else None
         calibrator = calibrators.CALIBRATORS[self.settings.intervals]
         self.calibrator = calibrator(self.agg, h.level_index, self.settings, rules["calibrator"])
@@ -57,6 +57,7 @@ class Twin:
         self.recent = np.column_stack([self.recent[:, 1:], np.atleast_1d(observed)])
         self.calibrator.watch(np.repeat(self.recent[:, -1], self.period))
         pending = sum(row is not None for row in self.queue)
+        self.overlap = max(pending / self.settings.update_every, 1)
         if (due := self.queue.popleft()) is not None:
             self.learn(due, self.recent.ravel() - due.base[self.k :], pending)
         row = None if np.isnan(base[self.k :]).all() else self.issue(base, regressors, row_variance, quantiles)
@@ -76,8 +77,7 @@ class Twin:
         if lesson is not None:
             self.ridges.learn(row, lesson, missing, self.errors.mse[self.k :])
             if self.stack is not None:
-                overlap = max(pending / self.settings.update_every, 1)
-                self.stack.learn(row, leaf_errors, missing, self.errors.node_weights(), overlap)
+                self.stack.learn(row, leaf_errors, missing, self.errors.node_weights(), self.overlap)
         residuals = np.where(missing, 0, leaf_errors - row.correction)
         residuals = np.r_[self.agg @ residuals, residuals] * np.sqrt(known)
         self.calibrator.learn(row, residuals, known, pending, 1 if lesson is None else lesson.weight)
@@ -90,7 +90,7 @@ class Twin:
         row.inputs, row.row_variance = np.nan_to_num(inputs), row_variance
         row.unusual = self.gaps.is_unusual(row.absent.any() or np.isnan(leaves).any())
         variances = self.errors.variances(row)
-        self.ridges.propose(row, variances)
+        self.ridges.propose(row, variances, self.overlap)
         row.correction, leverage = self.stack.mix(row) if self.stack else (row.candidates[0], row.leverages[0])
         if self.settings.nonnegative:
             row.correction = learners.nonnegative(self.agg, leaves, row.correction, variances[0])

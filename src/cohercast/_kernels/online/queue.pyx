@@ -20,7 +20,7 @@ group, pad = GROUP, PAD
 
 cdef struct State:
     Py_ssize_t recent  # each series' last `period` observations
-    Py_ssize_t pending, skipped_observation
+    Py_ssize_t pending, were_pending, skipped_observation  # `were_pending` when this tick began
 
 
 @cython.final
@@ -62,10 +62,11 @@ cdef class Queue(Source):
             if s.period > 1:
                 advance_window(s, block.state + self.at.recent, observed)
                 observed = block.state + self.at.recent
-            tick.notes.pending = block.state[self.at.pending]
+            block.state[self.at.were_pending] = block.state[self.at.pending]
             block.state[self.at.pending] -= least(tick.due[self.row.status], 1)
             if observed != NULL and above(tick.due[self.row.status], EMPTY):
                 self.read_outcome(s, block, tick, observed)
+        tick.notes.pending = block.state[self.at.were_pending]
         if call.mode != OBSERVE and skipped != EVERYONE:
             self.read_forecasts(s, block, tick, skipped)
         issued = pick(tick.issued, 1, 0)

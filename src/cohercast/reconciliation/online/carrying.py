@@ -13,7 +13,7 @@ from cohercast.reconciliation.online.state import Key, State, shapes
 
 _GAPPY = 2  # a row's status, as in stage.pxd
 # In-sample errors flatter a model, and say nothing of its errors further ahead.
-_WARM_SHARE, _MOST_WARM_ROWS, _GROWTH_WITH_HORIZON = 0.5, 30, 0.3
+_WARM_SHARE, _MOST_WARM_ROWS, _GROWTH_WITH_HORIZON = 0.2, 10, 0.3
 
 
 def carried(old: State, model: Model, members: slice = slice(None)) -> State:

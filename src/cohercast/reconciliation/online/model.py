@@ -66,7 +66,7 @@ class Model:
             for part in self.schema.parts()
         }
         self.reader = self.parts["calibrator"].reader
-        self.candidates = Candidates(settings, self.parts["learner"].constants, self.delays, hierarchy.period, m)
+        self.candidates = Candidates(settings, self.parts["learner"].constants, hierarchy.period, m)
         self.state, self.slot = self._record("state"), self._record("pending")
         self.scratch_sizes: list[int] = []
         if settings.full_covariance:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from math import isfinite, prod
-from typing import Any, IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray

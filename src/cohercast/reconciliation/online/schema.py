@@ -75,7 +75,7 @@ class Schema:
         return Part("row", None, pending=pending)
 
     def _queue(self) -> Part:
-        scalars = ("pending", "skipped_observation", "last_outcome_complete", "issues", "gappy_issues")
+        scalars = ("pending", "were_pending", "skipped_observation", "last_outcome_complete", "issues", "gappy_issues")
         recent = self.leaves if self._hierarchy.period > 1 else numbered(0)
         state = dict.fromkeys(scalars, Field()) | {"missed": Field((self.aggregates,)), "recent": Field((recent,))}
         constants = {"least_share": 0.5, "patience": 20, "more_patience": 200, "memory": 0.98}
@@ -121,12 +121,12 @@ class Schema:
         settings, prior = self._settings, self._settings.prior
         forgetting = [_LONG_MEMORY, _SHORT_MEMORY] if settings.forgetting == "auto" else [settings.forgetting]
         strength: list[Any] = [1.0 if isinstance(settings.strength, str) else settings.strength] * (1 + settings.tuned)
-        delay_power = [0.0] * len(strength)
+        grows = [0] * len(strength)  # with the root of the pending forecasts, which repeat each error in many rows
         if settings.strength == "auto" and not isinstance(prior, Prior):
-            strength, delay_power = [30.0, 0.1], [0, 0.5]  # a long delay repeats each error in many rows
+            strength, grows = [30.0, 0.1], [0, 1]
         # A prior of the user's, or the default's fading, keeps inputs far beyond the past harmless.
         is_held = np.diag(np.atleast_2d(prior.precision)).min() > 0 if isinstance(prior, Prior) else settings.tuned
-        constants: dict[str, Any] = {"forgetting": forgetting, "strength": strength, "delay_power": delay_power}
+        constants: dict[str, Any] = {"forgetting": forgetting, "strength": strength, "grows": grows}
         constants |= {"idle": 1e-100 if is_held else 1e-12, "largest_imputed": 4}
         if settings.window is not None:
             rows = numbered(settings.window)
@@ -202,8 +202,11 @@ class Schema:
             "first_step": 0.04,
             "step_rows": 10,
             "least_step": 0.004,
-            "margin": 0.35,
+            "margin": 0.25,
+            "shortfall_margin": 5,
+            "few_nodes": 8,
             "largest_square": 400,
+            "largest_moment_weight": 9,
             "wild_weight": 0.1,
         }
         state = dict.fromkeys(("usual", "recent", "variance"), Field(nodes, warm=0))
@@ -212,7 +215,8 @@ class Schema:
         state |= {"gap_ratio": Field(nodes, 1), "gap_rows": Field()}
         state |= {"terms": Field((terms,), np.array(constants["first_terms"])), "information": Field((terms,))}
         state["knots"] = Field((levels, knots), np.array([t4_quantile(p) for p in PROBABILITIES]), warm=0)
-        state["widening"] = Field((levels,), 1, warm=0)
+        state["shortfall"] = Field((levels,))
+        state["widening"] = state["moment_weight"] = Field((levels,), 1, warm=0)
         state |= {"second_moment": Field((levels,), 2, warm=0), "knot_rows": Field((levels,), warm=1)}
         pending = {"issued_size": Field(nodes), "issued_recent": Field(nodes), "issued_scale": Field(nodes, np.nan)}
         if self._stated:

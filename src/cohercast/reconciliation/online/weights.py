@@ -136,7 +136,7 @@ class Snapshot:
         self._systems, self._is_ridge = table.systems, table.systems["factor"] >= 0
         self._shares = self._read("stack/latest_shares") if table.count > 1 else np.ones(1)
         self._choice = np.ones((len(self._systems), model.m)) if table.leaf_choice is None else table.leaf_choice
-        self._data_weight, self._strengths = 1.0, table.strengths[horizon]
+        self._data_weight, self._strengths = 1.0, table.strengths_at(horizon, float(self._read("queue/were_pending")))
         if table.mint:  # each system is data_weight K + strength Q
             if model.settings.window is None:
                 self._data_weight, rows = float(self._read("mint/data_weight")), self._read("learner/rows")
@@ -166,7 +166,7 @@ class Snapshot:
         power = sums.gram[0].diagonal()[model.k :] / (sums.rows[0] or 1)
         variances = self._read("errors/latest_variances") if model.settings.tuned else self._read("errors/mse")[None]
         theta, psi = np.zeros((model.p, model.m)), np.zeros((model.p, model.p))
-        for (f, kind, candidate, leaves), strength, choice in zip(
+        for (f, kind, candidate, _, leaves), strength, choice in zip(
             self._systems.tolist(), self._strengths, self._choice, strict=True
         ):
             share, data_weight = self._shares[candidate], self._data_weight * (f >= 0)

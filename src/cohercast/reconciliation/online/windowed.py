@@ -81,6 +81,7 @@ class WindowSolver:
         self,
         state: Floats,
         horizon: int,
+        pending: float,
         inputs: Floats,
         absent: NDArray[np.bool_] | None,
         variances: Floats,
@@ -93,7 +94,7 @@ class WindowSolver:
         systems, data_weight = table.systems, self.data_weight(state)
         is_ridge = systems["factor"] >= 0
         weights = data_weight * factor_weights[systems["factor"]] * is_ridge[:, None]
-        strengths = table.strengths[horizon].copy()
+        strengths = table.strengths_at(horizon, pending)
         if table.mint:
             strengths[is_ridge] = (1 - data_weight) * np.maximum(factor_weights.sum(axis=1), 1)[
                 systems["factor"][is_ridge]

@@ -25,6 +25,7 @@ cdef enum:
 
 cdef enum:
     KNOT_ROW = 16  # a level's knots with their padding
+    LOW_KNOT = 2  # where the 90% interval starts
 
 
 cdef struct Rules:
@@ -35,19 +36,19 @@ cdef struct Rules:
     double few_rows, pooled_rows  # widen a scale that rests on few rows, and lean it on its level's
     double term_gain, term_forgetting, term_information, largest_miss, largest_power, largest_share
     double first_step, step_rows, least_step
-    double margin  # widens knots that rest on few independent rows
-    double largest_square  # over the second moment
+    double margin, shortfall_margin, few_nodes  # widen knots that rest on few rows, or have lately held too little
+    double largest_square, largest_moment_weight  # over the second moment; of a scale's square over the usual one's
     double wild_weight  # a row that the weights count for less than this counts for less here too
 
 
 cdef struct State:
     Py_ssize_t usual, recent, variance, size, rows, drift, phases, phase_rows, gap_ratio, gap_rows, sign
-    Py_ssize_t terms, information, knots, widening, second_moment, knot_rows
+    Py_ssize_t terms, information, knots, widening, shortfall, second_moment, moment_weight, knot_rows
     Py_ssize_t issued_size, issued_recent, issued_scale, issued_stated  # in a slot
 
 
 cdef struct Room:
-    Py_ssize_t residuals, usual, below, above, reordered
+    Py_ssize_t residuals, weights, usual, below, above, reordered
 
 
 @cython.final
@@ -73,7 +74,7 @@ cdef class Conformal(Stage):
         self.level_shares = <vec*>self.keep(tables["level_shares"])
         self.probabilities, self.step_sizes = <vec*>self.keep(tables["probabilities"]), <vec*>self.keep(tables["steps"])
         self.subtracts = <double*>self.keep(tables["subtracts"])
-        sizes = dict.fromkeys(("residuals", "usual", "below", "above", "reordered"), self.shape.nodes_padded)
+        sizes = dict.fromkeys(("residuals", "weights", "usual", "below", "above", "reordered"), self.shape.nodes_padded)
         self.room = {name: model.scratch(size) for name, size in sizes.items()}
 
     cdef void run(self, const Block* block) noexcept nogil:
@@ -164,7 +165,8 @@ cdef class Conformal(Stage):
                     term[t] *= own_share
                 term[STATED] = unless_gap(side, larger(smaller((side - own) / scale, splat(3)), splat(-3)), zero)
             z = where_above(size, zero, where_above(scale, zero, residuals[j] / scale, splat(NAN)), splat(NAN))
-            residuals[j] = z
+            residuals[j], side = z, scale / (<vec*>(state + self.at.usual))[j]
+            (<vec*>(block.scratch + self.room.weights))[j] = smaller(side * side, splat(rule.largest_moment_weight))
             # The slope of a Laplace likelihood in each term, with every level counting alike.
             weight = unless_gap(z + own, self.level_shares[j], zero)
             miss = where_above(weight, zero, smaller(magnitude(z), splat(rule.largest_miss)) - one, zero)
@@ -206,11 +208,12 @@ cdef class Conformal(Stage):
         cdef vec zero = splat(0), one = splat(1), past = where_above(usual[0], zero, rows[0], zero)
         cdef vec limit = rule.largest_residual * larger(usual[0], recent[0]), gain, far
         residual = where_above(past, zero, smaller(residual, limit), residual)
-        if phase != NULL:
+        cdef vec drift = magnitude((<vec*>(state + self.at.drift))[j]), largest_drift = splat(rule.largest_drift)
+        if phase != NULL:  # which cannot be told while the usual residual is far off
             far = smaller(residual / usual[0], rule.largest_phase * larger(phase[j], one))
-            phase[j] = where_above(smaller(residual, past), zero, fused(phase_gain, far - phase[j], phase[j]), phase[j])
-        far = magnitude((<vec*>(state + self.at.drift))[j])
-        far = where_above(far, splat(rule.largest_drift), splat(rule.catch_up), splat(rule.forgetting))
+            far = fused(phase_gain * trust, far - phase[j], phase[j])
+            phase[j] = where_above(smaller(smaller(residual, past), largest_drift - drift), zero, far, phase[j])
+        far = where_above(drift, largest_drift, splat(rule.catch_up), splat(rule.forgetting))
         past = fused(far, past, splat(trust))
         gain = where_above(residual, zero, splat(trust) / past, zero)
         rows[0] = where_above(residual, zero, past, rows[0] + where_above(usual[0], zero, zero, smaller(known, one)))
@@ -240,28 +243,40 @@ cdef class Conformal(Stage):
         cdef vec* knots
         cdef double* moment = block.state + self.at.second_moment
         cdef double* rows = block.state + self.at.knot_rows
-        cdef double count, squares, square, limit, step, root_overlap = sqrt(max(tick.notes.pending, 1))
-        cdef Py_ssize_t level, place, q, width = (KNOTS + LANES - 1) // LANES
+        cdef double* usual_weight = block.state + self.at.moment_weight
+        cdef double* shortfall = block.state + self.at.shortfall
+        cdef const double* weights = block.scratch + self.room.weights
+        cdef double count, weight, squares, square, limit, gain, excess, step, root_overlap = sqrt(max(tick.notes.pending, 1))
+        cdef Py_ssize_t level, place, j, q, width = (KNOTS + LANES - 1) // LANES
         cdef vec value
         for level in range(self.levels):
             knots = <vec*>(block.state + self.at.knots + level * KNOT_ROW)
-            count, squares, limit = 0, 0, rule.largest_square * moment[level]
+            count, weight, squares, limit = 0, 0, 0, rule.largest_square * moment[level]
             for q in range(width):
                 tally[q] = splat(0)
             for place in range(self.to_levels.starts[level], self.to_levels.starts[level + 1]):
-                square = z[self.to_levels.columns[place]]
-                value, square = splat(square), square * square
+                j = self.to_levels.columns[place]
+                value, square = splat(z[j]), z[j] * z[j]
                 for q in range(width):
                     tally[q] += where_above(value, knots[q], splat(1), splat(0))
                 if square == square:
-                    count, squares = count + 1, squares + min(square, limit)
+                    count, weight, squares = count + 1, weight + weights[j], squares + weights[j] * min(square, limit)
             if count == 0:
                 continue
             rows[level] += 1
             step = 1 / (rows[level] + rule.step_rows)
-            moment[level] += self.trust(tick) * max(step, 1 - rule.forgetting) * (squares / count - moment[level])
+            # Weighted by the squared scale, so that noise in the scale does not add to the variance.
+            gain = self.trust(tick) * max(step, 1 - rule.forgetting) / count
+            usual_weight[level] += gain * (weight - count * usual_weight[level])
+            moment[level] += gain * (squares - weight * moment[level]) / usual_weight[level]
+            excess = 1 - ((<double*>tally)[LOW_KNOT] - (<double*>tally)[KNOTS - 1 - LOW_KNOT]) / count
+            excess -= 2 * (<const double*>self.probabilities)[LOW_KNOT]
+            excess *= max(1 - rule.few_nodes / count, 0)  # among a few, misses are mostly chance
+            shortfall[level] += max(step, 1 - rule.forgetting) * (excess - shortfall[level])
             step = sqrt(step)
-            block.state[self.at.widening + level] = 1 + rule.margin * step * root_overlap
+            block.state[self.at.widening + level] = (
+                1 + rule.margin * step * root_overlap + rule.shortfall_margin * max(shortfall[level], 0)
+            )
             step = max(rule.first_step * step, rule.least_step) / root_overlap
             for q in range(width):
                 value = fused(tally[q], 1 / count, self.probabilities[q] - 1.0)

@@ -3,7 +3,7 @@
 from cohercast._kernels.linalg.vectors cimport unless_gap
 from cohercast._kernels.online.stage cimport LARGEST_VALUE, Row, Shape, Tick
 from cohercast._kernels.platform.lanes cimport larger, root, smaller, splat, vec, where_above
-from cohercast._kernels.platform.members cimport WIDTH, fused, only, real
+from cohercast._kernels.platform.members cimport WIDTH, only, real
 
 
 cdef inline void keep_known_errors(Shape s, const Row* row, Tick* tick, real* known) noexcept nogil:
@@ -14,12 +14,6 @@ cdef inline void keep_known_errors(Shape s, const Row* row, Tick* tick, real* kn
     for j in range(s.nodes_padded // WIDTH):
         (<vec*>known)[j] = unless_gap(base[j], (<vec*>tick.known)[j], splat(0))
         error[j] = where_above((<vec*>known)[j], splat(0), error[j], splat(0))
-
-
-cdef inline vec count_row(vec* rows, vec weight, vec decay) noexcept nogil:
-    """Add a row to a discounted count, and return its share of the whole. A row of no weight discounts nothing."""
-    rows[0] = fused(where_above(weight, splat(0), decay, splat(1)), rows[0], weight)
-    return where_above(rows[0], splat(0), weight / rows[0], splat(0))
 
 
 cdef inline vec top_down_variance(vec variance, vec factor) noexcept nogil:

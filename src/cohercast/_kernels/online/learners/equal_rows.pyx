@@ -3,7 +3,8 @@
 cimport cython
 
 from cohercast._kernels.linalg.vectors cimport copy
-from cohercast._kernels.online.learners.base_errors cimport count_row, keep_known_errors
+from cohercast._kernels.online.averages cimport count_row
+from cohercast._kernels.online.learners.base_errors cimport keep_known_errors
 from cohercast._kernels.online.stage cimport Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport splat, vec, where_above
 from cohercast._kernels.platform.members cimport WIDTH, each, fused, only, real, widen

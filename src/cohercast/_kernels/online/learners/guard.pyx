@@ -7,7 +7,8 @@ cimport cython
 from libc.math cimport pow
 
 from cohercast._kernels.linalg.vectors cimport Operator, apply, copy, unless_gap
-from cohercast._kernels.online.learners.base_errors cimport count_row, keep_known_errors, top_down_variance
+from cohercast._kernels.online.averages cimport count_row
+from cohercast._kernels.online.learners.base_errors cimport keep_known_errors, top_down_variance
 from cohercast._kernels.online.stage cimport PREDICT, SIZE_AWARE, TOP_DOWN, Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport (
     LANES, any_above, lane_sum, larger, root, smaller, splat, vec, where_above,

@@ -18,7 +18,7 @@ from cohercast._kernels.online.learners.base_errors cimport leaf_targets
 from cohercast._kernels.online.stage cimport Block, Learner, Shape, Tick
 from cohercast._kernels.platform.lanes cimport splat, vec
 from cohercast._kernels.platform.members cimport (
-    PAD, WIDTH, Members, above, each, fused, most, only, pick, real,
+    PAD, WIDTH, Members, above, each, fused, most, only, pick, real, real_root,
 )
 
 
@@ -27,7 +27,7 @@ cdef struct State:
 
 
 cdef struct System:  # as in reconciliation/online/candidates.py
-    int factor, variances, candidate
+    int factor, variances, candidate, grows
     double share
 
 
@@ -49,7 +49,7 @@ cdef class Ridges(Learner):
     cdef Operator spread, overlap  # A', and the distinct sums that make up A D A'
     cdef const int* overlap_positions  # the entries of packed A D A', the diagonal first, ...
     cdef const int* overlap_sources  # ... and the output of `overlap` that each one equals
-    cdef Py_ssize_t overlap_entries, count, factors, candidates, variance_sets, ticks_together
+    cdef Py_ssize_t overlap_entries, count, factors, candidates, variance_sets, ticks_together, update_every
     cdef double idle, largest_imputed
     cdef bint mint, pulls_by_variance, needs_leverage
 
@@ -65,7 +65,7 @@ cdef class Ridges(Learner):
         self.precision = <double*>self.keep(model.precision)
         self.pull = <double*>self.keep(model.padded_columns(model.pull))
         self.mint, self.pulls_by_variance = table.mint, model.settings.prior == "variance"
-        self.needs_leverage = model.settings.intervals == "plain"
+        self.needs_leverage, self.update_every = model.settings.intervals == "plain", model.settings.update_every
         overlap, positions, sources = model.overlaps
         self.spread, self.overlap = self.operator(model.spread), self.operator(overlap)
         self.overlap_entries = len(sources)
@@ -191,6 +191,8 @@ cdef class Ridges(Learner):
                 priors[diagonal] = pick(above(rows, 0), block.state[self.at.gram + diagonal] / rows, 0)
         for c in range(self.count):
             strength = each(self.strengths[block.horizon * self.count + c])
+            if self.systems[c].grows:
+                strength *= real_root(most(tick.notes.pending * (1.0 / self.update_every), 1))
             prior = <const vec*>(priors + self.systems[c].variances * packed)
             if self.systems[c].factor < 0:
                 for j in range(packed // WIDTH):

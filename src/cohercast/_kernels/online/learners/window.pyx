@@ -48,7 +48,7 @@ cdef class Window(Learner):
             )
         if tick.issued:
             self.solver.solve(
-                state, block.horizon, view(tick.now + self.row.inputs, p),
+                state, block.horizon, tick.notes.pending, view(tick.now + self.row.inputs, p),
                 view(tick.absent, p) > 0 if tick.gappy else None,
                 view(tick.variances, 3 * self.shape.nodes_padded).reshape(-1, self.shape.nodes_padded),
                 view(tick.now + self.row.candidates, count * self.shape.m_padded).reshape(count, -1)[:, :self.shape.m],

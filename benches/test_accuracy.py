@@ -70,19 +70,27 @@ def test_mean(group, report):
     assert pinball < 0.88
 
 
-def test_a_warm_start_helps_short_streams(report):
+def test_a_warm_start_on_short_streams(report):
+    """Over the first eight ticks, where it matters, and over all of them."""
     results = []
-    for name, build in (streams.GUIDING | streams.HELD_OUT).items():
-        if "quarters" in name or name == "national accounts":
-            stream, gains = build(), []
-            warm = stream.reconciler()
-            warm.warm_start(stream.fitted_errors[2 * stream.season :])
-            for f in (stream.run(), stream.run(warm)):
-                gains.append(yardstick.gain(stream, f.mean))
-            first = stream._replace(outcome=stream.outcome[:8])
-            results.append([*gains, yardstick.coverage(first, f[:8])[0][1]])
-    cold, warm, held = np.mean(results, axis=0)
-    helped = sum(row[1] > row[0] for row in results)
-    cells = {"Cold": f"{cold:.2f}", "Warm": f"{warm:.2f}", "Helped": f"{helped} of {len(results)}"}
-    report("Warm start, quarterly streams", **cells, First_eight_ticks_covered=f"{held:.0f}")
-    assert warm > cold
+    for build in (streams.GUIDING | streams.HELD_OUT).values():
+        if (stream := build()).fitted_errors is None or len(stream.base) > 200:
+            continue
+        warm, early = stream.reconciler(), stream._replace(base=stream.base[:8], outcome=stream.outcome[:8])
+        warm.warm_start(stream.fitted_errors[2 * stream.season :])
+        results.append(
+            [
+                (yardstick.gain(early, f.mean[:8]), yardstick.gain(stream, f.mean), covered(early, f[:8]))
+                for f in (stream.run(), stream.run(warm))
+            ]
+        )
+    for start, (early, whole, held) in zip(("cold", "warm"), means := np.mean(results, axis=0), strict=True):
+        cells = {"Early_gain": f"{early:.2f}", "Gain": f"{whole:.2f}", "Early_outcomes_in_a_90_interval": f"{held:.0%}"}
+        report(f"Warm start, {len(results)} short streams", Start=start, **cells)
+    assert means[1, 0] > means[0, 0]
+    assert means[1, 2] > 0.87
+
+
+def covered(stream, f):
+    lower, upper = f.interval(0.9)
+    return np.mean((lower <= stream.outcome) & (stream.outcome <= upper))

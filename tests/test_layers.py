@@ -55,9 +55,9 @@ def test_neighbours_keep_apart(folder, other):
 def private_names(folders, on_self):
     for path in (path for folder in folders for path in (SOURCE / folder).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
-                if (getattr(node.value, "id", None) == "self") == on_self:
-                    yield path.name, node.attr
+            is_private = isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr)
+            if is_private and (getattr(node.value, "id", None) == "self") == on_self:
+                yield path.name, node.attr
 
 
 def test_adapters_use_no_private_part_of_a_hierarchy_forecast_or_reconciler():

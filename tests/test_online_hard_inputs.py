@@ -266,8 +266,8 @@ def test_leaves_that_never_report_together_still_give_their_total_a_variance():
 
 
 def test_intervals_widen_on_the_ticks_that_lack_a_good_forecast(rng):
-    _, observed, outcome = stream(PAIR, 8000)
-    base, missing = outcome + rng.normal(size=(8000, 3)) * [0.1, 1, 1], rng.random(8000) < 0.05
+    _, observed, outcome = stream(PAIR, 40_000)
+    base, missing = outcome + rng.normal(size=(40_000, 3)) * [0.1, 1, 1], rng.random(40_000) < 0.05
     base[missing, 0] = np.nan
     covered = coverage_of(cc.OnlineReconciler(PAIR).run(base, observed), outcome)[1000:, 0]
     assert_allclose([covered[missing[1000:]].mean(), covered[~missing[1000:]].mean()], 0.9, atol=0.04)

@@ -206,7 +206,7 @@ class Schema:
             "shortfall_margin": 5,
             "few_nodes": 8,
             "largest_square": 400,
-            "largest_moment_weight": 9,
+            "largest_moment_weight": 2,
             "wild_weight": 0.1,
         }
         state = dict.fromkeys(("usual", "recent", "variance"), Field(nodes, warm=0))

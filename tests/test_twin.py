@@ -34,6 +34,8 @@ def with_gaps(rng, *arrays, rate=0.01):
         {"prior": cc.Prior(2.0, 0.1)},
         {"prior": "bottom_up", "forgetting": 0.98, "intervals": "plain"},
         {"strength": 3},
+        {"feedback": True, "season": 5, "horizon": 3, "update_every": 2},
+        {"feedback": True, "forgetting": 0.98, "strength": 3},
         {"forgetting": 0.98, "strength": 3, "intervals": "plain"},
     ],
     ids=str,
@@ -42,6 +44,7 @@ def test_troubled_streams(settings, isa, rng):
     """With gaps, a leaf that is seldom seen, wild rows that come back, a closed spell and a lasting change."""
     ticks, r = 330, cc.OnlineReconciler(TREE, **settings)
     base, observed, _ = stream(TREE, ticks, settings.get("horizon", 1))
+    observed += 3 * np.sin(np.arange(ticks) / 4)[:, None] * ("feedback" in settings)
     base[[0, 60, 70, 80, 90], 3] *= 20
     base[100:110], observed[101:113] = 0, 0
     base[280:, 0] += 300
@@ -57,7 +60,7 @@ def test_troubled_streams(settings, isa, rng):
 
 @pytest.mark.parametrize(
     ("h", "settings"),
-    [(DAY, {"lead": 3}), (TREE.cross(cc.Hierarchy.temporal([2, 1])), {}), (random_hierarchy(170, 30), {})],
+    [(DAY, {"lead": 3, "feedback": True}), (TREE.cross(cc.Hierarchy.temporal([2, 1])), {}), (random_hierarchy(170, 30), {})],
     ids=["day", "cross-temporal", "large"],
 )
 def test_other_shapes(h, settings, isa, rng):
@@ -67,7 +70,7 @@ def test_other_shapes(h, settings, isa, rng):
     assert_equals_twin(r, r.run(base, observed), base, observed)
 
 
-@pytest.mark.parametrize("settings", [{}, {"window": 20}, {"forgetting": 0.99, "prior": cc.Prior(1.0)}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"window": 20}, {"forgetting": 0.99, "prior": cc.Prior(1.0), "feedback": True}], ids=str)
 def test_nonnegative_means(settings, isa):
     base, observed, _ = stream(TREE, 100)
     base, observed = base - TREE.aggregate(np.full(5, 49)), np.maximum(observed - 49, 0)
@@ -86,7 +89,7 @@ def test_real_streams(name, gaps, data, rng):
     if gaps:
         one = one._replace(base=one.base.copy(), observed=one.observed.copy())
         with_gaps(rng, one.base, one.observed)
-    f = one.run(r := one.reconciler())
+    f = one.run(r := one.reconciler(feedback=gaps))
     for h in range(len(one.horizons)):
         quantiles = {p: values[:, h] for p, values in (one.quantiles or {}).items()}
         assert_equals_twin(r, f[:, h], one.base[:, h], one.observed, h, quantiles=quantiles)

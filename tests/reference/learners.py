@@ -13,6 +13,11 @@ def over(top, bottom, otherwise=0.0):
     return np.divide(top, bottom, out=np.full(top.shape, otherwise), where=bottom > 0)
 
 
+def level_weights(level, mse):
+    totals = np.bincount(level, mse)
+    return over(1 / len(totals), totals)[level]
+
+
 def top_down(agg, variances):
     ones = np.ones(agg.shape[1])
     return np.sqrt(variances * np.r_[(agg**2).sum(axis=1), ones]) / np.r_[(agg != 0).sum(axis=1), ones]
@@ -43,8 +48,7 @@ class Guard(EqualRows):
         self.size, self.seen, self.streak, self.peak, self.tolerance = np.zeros(len(level)), 0, 0, 0, 1
 
     def node_weights(self):
-        totals = np.bincount(self.level, self.mse)
-        return over(1 / len(totals), totals)[self.level]
+        return level_weights(self.level, self.mse)
 
     def learn(self, row, error, known, pending):
         if not error.any():

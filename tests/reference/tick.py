@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.reference import calibrators, learners
+from tests.reference.feedback import Feedback
 
 
 class Gaps:
@@ -49,6 +50,9 @@ class Twin:
         self.errors = errors(self.agg, h.level_index, rules["errors"])
         self.ridges = learners.Ridges(self.agg, self.settings, rules["learner"])
         self.stack = learners.Stack(self.agg, rules["stack"]) if self.settings.tuned else None
+        self.feedback = None
+        if self.settings.feedback:
+            self.feedback = Feedback(self.agg, h.level_index, self.settings.season or 1, rules["feedback"])
         calibrator = calibrators.CALIBRATORS[self.settings.intervals]
         self.calibrator = calibrator(self.agg, h.level_index, self.settings, rules["calibrator"])
 
@@ -78,6 +82,9 @@ class Twin:
             self.ridges.learn(row, lesson, missing, self.errors.mse[self.k :])
             if self.stack is not None:
                 self.stack.learn(row, leaf_errors, missing, self.errors.node_weights(), self.overlap)
+        if self.feedback is not None:
+            with_gaps = np.where(missing, np.nan, leaf_errors)
+            self.feedback.take_outcome(row, self.clock, with_gaps, known, lesson, self.overlap)
         residuals = np.where(missing, 0, leaf_errors - row.correction)
         residuals = np.r_[self.agg @ residuals, residuals] * np.sqrt(known)
         self.calibrator.learn(row, residuals, known, pending, 1 if lesson is None else lesson.weight)
@@ -92,6 +99,8 @@ class Twin:
         variances = self.errors.variances(row)
         self.ridges.propose(row, variances, self.overlap)
         row.correction, leverage = self.stack.mix(row) if self.stack else (row.candidates[0], row.leverages[0])
+        if self.feedback is not None:
+            row.correction = self.feedback.corrected(row)
         if self.settings.nonnegative:
             row.correction = learners.nonnegative(self.agg, leaves, row.correction, variances[0])
         row.mean, row.inflation = self.add_up(leaves + row.correction), row_variance + leverage

@@ -70,7 +70,7 @@ def warm_start(state: State, residuals: Floats, one_step: bool) -> None:
     rehearsal = State(
         Model(
             Hierarchy(model.hierarchy._structure._replace(period=1)),
-            replace(settings, strength=strength, nonnegative=False, **changes),  # type: ignore[arg-type]
+            replace(settings, strength=strength, nonnegative=False, feedback=False, **changes),  # type: ignore[arg-type]
             model.regressors,
             # Residuals come without their forecasts, so nothing may depend on those forecasts' sizes.
             constants={"errors": {"size_floor": 1e30}, "calibrator": {"largest_power": 0}},

@@ -126,6 +126,8 @@ class Model:
             return False
         if self.members == 1 or self.lapack or s.window is not None or self._arithmetic > _LARGEST_IN_LANES:
             return False
+        if s.feedback:
+            return False
         spare = -self.members % (self._fleet_group() * s.workers)
         return bool(spare * self._arithmetic < self.members * (_TICK_OVERHEAD + self._arithmetic / 8))
 
@@ -147,7 +149,7 @@ class Model:
     @property
     def _arithmetic(self) -> float:
         p, n, s = self.p, self.k + self.m, self.settings
-        extras = n * n * ((s.strength == "mint") + s.full_covariance) + 5 * n * (s.intervals != "plain")
+        extras = n * n * ((s.strength == "mint") + s.full_covariance) + 5 * n * ((s.intervals != "plain") + s.feedback)
         return extras + (candidate_count(s) + 3 * s.nonnegative) * (2 * n + p * n / 8 + p**3 / 200)
 
     @property

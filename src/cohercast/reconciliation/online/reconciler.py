@@ -71,6 +71,8 @@ class OnlineReconciler:
         Ticks between the next one and the start of a temporal hierarchy's period.
     fixed : list of node names, optional
         Nodes that keep their base forecasts.
+    feedback : bool, default False
+        Also predict each forecast's error from past ones, and remove it as far as that has paid.
 
     Attributes
     ----------
@@ -104,6 +106,7 @@ class OnlineReconciler:
         intervals: str = "calibrated",
         lead: int = 0,
         fixed: Iterable[Name] | None = None,
+        feedback: bool = False,
     ) -> None:
         settings = checked_settings(
             require_hierarchy(hierarchy),
@@ -121,6 +124,7 @@ class OnlineReconciler:
             intervals=intervals,
             lead=lead,
             fixed=fixed,
+            feedback=feedback,
         )
         implied = prior.inputs() if isinstance(prior, Prior) else None
         regressors = max(0, (implied or 0) - hierarchy.aggregation_matrix.shape[0])
@@ -222,7 +226,7 @@ class OnlineReconciler:
             return self._snapshot(horizon, member).tuning()
 
     def weights(self, *, horizon: int | None = None, member: int | None = None) -> Weights:
-        """The map that was applied to the latest forecasts, with its covariance and the projection matrix."""
+        """The map that reconciled the latest forecasts, before any feedback, with its covariance and projection."""
         with self._engine:
             return self._snapshot(horizon, member).applied()
 

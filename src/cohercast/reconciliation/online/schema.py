@@ -20,6 +20,14 @@ _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _MEMORY, _LONG_MEMORY, _SHORT_MEMORY = 0.998, 0.9999, 0.995
 _NEVER = 1e300
 _KNOT_ROW = 16  # as in conformal.pyx
+SUMMARIES = (  # of the past, that feedback draws on
+    "latest residual",
+    "mean of recent residuals",
+    "residual a season before the latest",
+    "latest residual at this phase",
+    "mean residual at this phase",
+    "latest outcome less the forecast",
+)
 
 
 class Part(NamedTuple):
@@ -52,6 +60,8 @@ class Schema:
         yield self._learner()
         if settings.tuned:
             yield self._stack()
+        if settings.feedback:
+            yield self._feedback()
         if settings.nonnegative:
             yield Part("nonnegative", "learners.nonnegative.Nonnegative", {"most_rounds": 50})
         yield Part("means", "queue.Means")
@@ -68,7 +78,7 @@ class Schema:
         pending = {"status": Field(), "row_variance": Field(), "unusual": Field()}
         pending |= {"base": Field((self.nodes,), np.nan), "inputs": Field((self.inputs,))}
         pending |= {"candidates": Field((*each, self.leaves)), "leverages": Field(each), "distances": Field(each)}
-        if self._settings.tuned or self._settings.nonnegative:
+        if self._settings.tuned or self._settings.nonnegative or self._settings.feedback:
             pending["correction"] = Field((self.leaves,))
         if self._settings.tuned:
             pending["leverage"] = Field()
@@ -162,6 +172,28 @@ class Schema:
             "latest_shares": Field(each, prior / prior.sum()),
         }
         return Part("stack", "learners.stack.Stack", constants, state)
+
+    def _feedback(self) -> Part:
+        nodes, summaries = (self.nodes,), Axis(SUMMARIES, len(SUMMARIES))
+        constants = {
+            "forgetting": 0.999,
+            "scale_forgetting": 0.98,
+            "recent_gain": 0.15,
+            "phase_gain": 0.1,
+            "strength": 15,
+            "largest_size": 9,
+            "largest_change": 2,
+            "doubt": 0.8,
+            "stake": 0.07,
+        }
+        scalars = ("answered_at", "usual_age", "gram_rows", "paid", "spent", "noise", "overlap", "latest_share")
+        state = dict.fromkeys(scalars, Field()) | dict.fromkeys(("mse", "rows", "node_weights"), Field(nodes))
+        state |= {"running": Field((numbered(3), *nodes)), "outcome": Field((self.leaves,), np.nan)}
+        state["phases"] = Field((numbered(self._settings.season or 1), numbered(2), *nodes))
+        state |= {"gram": Field((summaries,) * 2), "cross": Field((summaries,)), "coefficients": Field((summaries,))}
+        pending = {"reconciled": Field((self.leaves,)), "summaries": Field((summaries, *nodes))}
+        pending |= {"proposal": Field(nodes), "age": Field()}
+        return Part("feedback", "learners.feedback.Feedback", constants, state, pending)
 
     def _correlation(self) -> Part:
         constants = {"forgetting": self._forgetting(_SHORT_MEMORY), "scale_gain": 0.05, "largest_residual": 6}

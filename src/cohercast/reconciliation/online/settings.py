@@ -88,6 +88,7 @@ class Settings:
     intervals: str
     lead: int
     fixed: tuple[Name, ...]
+    feedback: bool
 
     @property
     def horizons(self) -> tuple[int, ...]:
@@ -121,6 +122,7 @@ def checked_settings(
     intervals: Any = "calibrated",
     lead: Any = 0,
     fixed: Any = None,
+    feedback: Any = False,
 ) -> Settings:
     if isinstance(forgetting, str):
         one_of("forgetting, if not a number,", forgetting, ("auto",))
@@ -155,6 +157,7 @@ def checked_settings(
         one_of("intervals", intervals, INTERVALS),
         lead,
         _checked_fixed(hierarchy, fixed),
+        bool(feedback),
     )
 
 

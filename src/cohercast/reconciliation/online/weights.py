@@ -12,6 +12,7 @@ from cohercast._checks import Floats, as_floats, refuse_dense
 from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.reconciliation.online.candidates import NAMES
 from cohercast.reconciliation.online.model import Model
+from cohercast.reconciliation.online.schema import SUMMARIES
 from cohercast.reconciliation.online.windowed import unit_precision
 from cohercast.reconciliation.sampling import covariance_from
 from cohercast.reconciliation.systems import pivoted_cholesky
@@ -104,6 +105,8 @@ class Tuning:
     forgetting, strength : float
         The ridges' averages; the strength is a geometric mean.
     leaf_strength : ndarray of shape (leaves,)
+    feedback : dict
+        The coefficient that was applied to each summary of the past; empty without feedback.
     """
 
     forgetting: float
@@ -111,12 +114,21 @@ class Tuning:
     leaf_strength: Floats
     candidates: dict[tuple[float, float], float]
     shares: dict[str, float]
+    feedback: dict[str, float]
 
     def __repr__(self) -> str:
         if len(self.shares) == 1:
-            return f"Tuning(one ridge, forgetting={self.forgetting:.5g}, strength={self.strength:.3g})"
-        ranked = sorted(self.shares.items(), key=lambda item: -item[1])
-        return f"Tuning({'; '.join(f'{share:.0%} {_MEANINGS[name]}' for name, share in ranked if share >= 0.005)})"
+            parts = [f"one ridge, forgetting={self.forgetting:.5g}, strength={self.strength:.3g}"]
+        else:
+            parts = [f"{share:.0%} {_MEANINGS[name]}" for name, share in _notable(self.shares)]
+        if self.feedback:
+            terms = ", ".join(f"{value:.2f} x {name}" for name, value in _notable(self.feedback))
+            parts.append(f"feedback of {terms}" if terms else "no feedback, as it has not paid")
+        return f"Tuning({'; '.join(parts)})"
+
+
+def _notable(values: dict[str, float]) -> list[tuple[str, float]]:
+    return sorted((item for item in values.items() if abs(item[1]) >= 0.005), key=lambda item: -abs(item[1]))
 
 
 class Sums(NamedTuple):
@@ -159,7 +171,13 @@ class Snapshot:
         shares, forgetting = mixture.mean(axis=1), self._model.candidates.forgetting[ridges["factor"]]
         pairs = dict(zip(zip(forgetting.tolist(), strengths.tolist(), strict=True), shares.tolist(), strict=True))
         named = dict(zip(NAMES if len(self._shares) > 1 else ["ridge"], self._shares.tolist(), strict=False))
-        return Tuning(float(shares @ forgetting), overall, by_leaf, pairs, named)
+        return Tuning(float(shares @ forgetting), overall, by_leaf, pairs, named, self._feedback())
+
+    def _feedback(self) -> dict[str, float]:
+        if not self._model.settings.feedback:
+            return {}
+        applied = self._read("feedback/latest_share") * self._read("feedback/coefficients")
+        return dict(zip(SUMMARIES, applied.tolist(), strict=True))
 
     def applied(self) -> Weights:
         model, sums, prior = self._model, self._sums(), self._model.settings.prior

@@ -9,6 +9,7 @@ from libc.math cimport pow
 from cohercast._kernels.linalg.vectors cimport Operator, apply, copy, unless_gap
 from cohercast._kernels.online.averages cimport count_row
 from cohercast._kernels.online.learners.base_errors cimport keep_known_errors, top_down_variance
+from cohercast._kernels.online.learners.levels cimport weigh_levels
 from cohercast._kernels.online.stage cimport PREDICT, SIZE_AWARE, TOP_DOWN, Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport (
     LANES, any_above, lane_sum, larger, root, smaller, splat, vec, where_above,
@@ -99,7 +100,9 @@ cdef class Guard(Stage):
             mse[j] = fused(gain, fused(target, target, -mse[j]), mse[j])
             square = where_above(weight, zero, base[j] * base[j], size[j])
             size[j] = where_above(size[j], zero, fused(gain, square - size[j], size[j]), square)
-        self.weigh_levels(s, block)
+        weigh_levels(
+            s, &self.to_levels, &self.from_levels, <double*>mse, <double*>node_weights, block.scratch + self.levels
+        )
         copy(tick.node_weights, <double*>node_weights, s.nodes_padded)
 
     cdef inline void weigh(self, double* state, Tick* tick, double surprise) noexcept nogil:
@@ -120,14 +123,6 @@ cdef class Guard(Stage):
         elif 0 < surprise < rule.smallest_surprise:
             tick.notes.decay = pow(surprise / rule.smallest_surprise, 1 / max(state[self.at.rows_seen], 1))
         state[self.at.rows_seen] += 1
-
-    cdef inline void weigh_levels(self, Shape s, const Block* block) noexcept nogil:
-        cdef vec* levels = <vec*>(block.scratch + self.levels)
-        cdef Py_ssize_t j, count = self.to_levels.outputs, padded = self.to_levels.outputs_padded
-        apply(&self.to_levels, block.state + self.at.mse, s.nodes_padded, <double*>levels, padded)
-        for j in range(padded // LANES):
-            levels[j] = where_above(levels[j], splat(1e-150), splat(1.0 / count) / levels[j], splat(0))
-        apply(&self.from_levels, <double*>levels, count, block.state + self.at.node_weights, s.nodes_padded)
 
     cdef inline void give_variances(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         """The size-aware variance is D times the square of the forecast's size over its usual one."""

@@ -32,7 +32,8 @@ cdef class Nonnegative(Stage):
         self.learner, self.spread = model.learner, self.operator(model.spread)
         self.most_rounds = part.constants["most_rounds"]
         self.top_down, self.alike = <vec*>self.keep(model.top_down), <vec*>self.keep(model.structural)
-        self.proposed = self.row.correction if model.candidates.count > 1 else self.row.candidates
+        is_corrected = model.candidates.count > 1 or model.settings.feedback
+        self.proposed = self.row.correction if is_corrected else self.row.candidates
         sizes = dict.fromkeys(("wanted", "moved", "raised"), self.shape.m_padded)
         sizes |= dict.fromkeys(("variances", "free_variances"), self.shape.nodes_padded)
         sizes |= dict.fromkeys(("x", "z"), self.shape.p_padded)

@@ -42,6 +42,13 @@ class Stream(NamedTuple):
             return reconciler.run(self.base[:, 0], self.observed)[:, None]
         return reconciler.run(self.base, self.observed, base_quantiles=self.quantiles)
 
+    def gain(self, mean):
+        """Percent fall in RMSE against the base forecasts, from the first tick, averaged over the levels."""
+        scored = np.isfinite(self.outcome - self.base)
+        squares = (np.where(scored, (self.outcome - f) ** 2, 0).sum(axis=(0, 1)) for f in (mean, self.base))
+        ours, theirs = (np.bincount(self.hierarchy.level_index, values) for values in squares)
+        return 100 * (1 - np.sqrt(ours / theirs)).mean()
+
 
 def data(name):
     return Path(os.environ["COHERCAST_DATA"], name)

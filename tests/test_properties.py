@@ -29,6 +29,7 @@ settings = st.fixed_dictionaries(
         "update_every": st.integers(1, 5),
         "nonnegative": st.booleans(),
         "full_covariance": st.booleans(),
+        "feedback": st.booleans(),
     },
 )
 isas = st.sampled_from(_kernels.AVAILABLE)

@@ -135,6 +135,12 @@ class Ridges:
         row.candidates, row.leverages, row.distances = map(np.array, zip(*results, strict=True))
 
 
+def stacking_step(gram, weights, scores, lowest):
+    curvature = max(weights @ gram.diagonal() - weights @ gram @ weights, 0)
+    scores = scores - (2 * gram @ weights + scores) / (1 + 2 * curvature)
+    return np.maximum(scores - scores.max(), lowest)
+
+
 class Stack:
     def __init__(self, agg, rule):
         self.agg, self.rule, self.prior = agg, rule, np.array(rule.prior, float)
@@ -158,9 +164,7 @@ class Stack:
         losses = errors * node_weights @ errors.T
         weight = rule.largest_loss / max(losses.diagonal().max(), rule.largest_loss)
         self.gram = rule.forgetting * self.gram + rule.rate * weight / overlap * losses
-        curvature = max(w @ self.gram.diagonal() - w @ self.gram @ w, 0)
-        scores = self.scores - (2 * self.gram @ w + self.scores) / (1 + 2 * curvature)
-        self.scores = np.maximum(scores - scores.max(), rule.lowest_score)
+        self.scores = stacking_step(self.gram, w, self.scores, rule.lowest_score)
 
     def mix(self, row):
         shares = self.weights * self.trust(row)

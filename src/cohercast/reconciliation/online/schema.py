@@ -183,7 +183,8 @@ class Schema:
             "strength": 15,
             "largest_size": 9,
             "largest_change": 2,
-            "doubt": 0.8,
+            "doubt": 0.7,
+            "few_rows": 16,
             "stake": 0.07,
         }
         scalars = ("answered_at", "usual_age", "gram_rows", "paid", "spent", "noise", "overlap", "latest_share")

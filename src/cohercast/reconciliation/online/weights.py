@@ -177,6 +177,8 @@ class Snapshot:
         if not self._model.settings.feedback:
             return {}
         applied = self._read("feedback/latest_share") * self._read("feedback/coefficients")
+        if (self._model.settings.season or 1) == 1:  # there is one phase, so its summaries repeat the first two
+            applied = np.r_[applied[:2] + applied[3:5], applied[2], 0, 0, applied[5:]]
         return dict(zip(SUMMARIES, applied.tolist(), strict=True))
 
     def applied(self) -> Weights:

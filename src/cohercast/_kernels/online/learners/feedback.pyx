@@ -27,7 +27,7 @@ cdef struct Rules:
     double strength  # of the ridge, in rows for each forecast that is pending
     double largest_size  # of a row, beyond which it is weighted down, and is shrunk before it enters the summaries
     double largest_change  # of a leaf from its latest outcome, in usual residuals
-    double doubt  # standard errors that are taken off the earnings
+    double doubt, few_rows  # standard errors that are taken off the earnings; twice as many after this many rows
     double stake  # the share of the earnings that the pending forecasts may put at risk
 
 
@@ -222,5 +222,6 @@ cdef class Feedback(Stage):
     cdef inline double earned_share(self, const double* state, double size) noexcept nogil:
         """A proposal far larger than those that earned the trust could lose it all at once, as when a trend turns."""
         cdef double overlap = state[self.at.overlap]
-        cdef double earnings = state[self.at.paid] - self.rule.doubt * sqrt(state[self.at.noise] * overlap)
+        cdef double doubt = self.rule.doubt * (1 + self.rule.few_rows / max(state[self.at.gram_rows], 1))
+        cdef double earnings = state[self.at.paid] - doubt * sqrt(state[self.at.noise] * overlap)
         return min(earnings / max(state[self.at.spent], overlap * size / self.rule.stake), 1) if earnings > 0 else 0

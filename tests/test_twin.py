@@ -60,7 +60,11 @@ def test_troubled_streams(settings, isa, rng):
 
 @pytest.mark.parametrize(
     ("h", "settings"),
-    [(DAY, {"lead": 3, "feedback": True}), (TREE.cross(cc.Hierarchy.temporal([2, 1])), {}), (random_hierarchy(170, 30), {})],
+    [
+        (DAY, {"lead": 3, "feedback": True}),
+        (TREE.cross(cc.Hierarchy.temporal([2, 1])), {}),
+        (random_hierarchy(170, 30), {}),
+    ],
     ids=["day", "cross-temporal", "large"],
 )
 def test_other_shapes(h, settings, isa, rng):
@@ -70,7 +74,9 @@ def test_other_shapes(h, settings, isa, rng):
     assert_equals_twin(r, r.run(base, observed), base, observed)
 
 
-@pytest.mark.parametrize("settings", [{}, {"window": 20}, {"forgetting": 0.99, "prior": cc.Prior(1.0), "feedback": True}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"window": 20}, {"forgetting": 0.99, "prior": cc.Prior(1.0), "feedback": True}], ids=str
+)
 def test_nonnegative_means(settings, isa):
     base, observed, _ = stream(TREE, 100)
     base, observed = base - TREE.aggregate(np.full(5, 49)), np.maximum(observed - 49, 0)

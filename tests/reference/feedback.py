@@ -57,7 +57,9 @@ class Feedback:
         row.summaries = np.array([*summaries, change]) * min((1 + self.usual_age) / (1 + age), 1) ** 2
         row.reconciled, row.proposal = row.correction, self.coefficients @ row.summaries
         row.age = min(age, 2 * self.usual_age + 1)
-        earnings = self.paid - rule.doubt * (1 + rule.few_rows / max(self.gram_rows, 1)) * np.sqrt(self.noise * self.overlap)
+        earnings = self.paid - rule.doubt * (1 + rule.few_rows / max(self.gram_rows, 1)) * np.sqrt(
+            self.noise * self.overlap
+        )
         if earnings <= 0:
             return row.correction
         at_risk = self.overlap * self.size(row.proposal)

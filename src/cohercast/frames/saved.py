@@ -1,11 +1,13 @@
 """The saved form of a `frames.Reconciler`. docs/formats.md specifies it."""
 
+import io
 import json
+import struct
 import zipfile
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
@@ -24,6 +26,7 @@ from cohercast.reconciliation.online.settings import Prior
 
 FORMAT, VERSION = "cohercast frames state", 2
 _HEADER = "header.json"
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a member; it ends with the lengths of the two fields that follow
 _PANELS = ("forecasts", "actuals", "sums")
 _NUMBERS = ("checkpoint", "offset", "first", "batch")
 
@@ -31,12 +34,15 @@ _NUMBERS = ("checkpoint", "offset", "first", "batch")
 def write(path: Path, memory: Memory, options: Options) -> None:
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
 
-        def put(content: Any) -> str:
-            archive.writestr(zipfile.ZipInfo(name := str(len(archive.filelist))), content)
+        def reconciler(each: OnlineReconciler) -> str:
+            with archive.open(zipfile.ZipInfo(name := str(len(archive.filelist))), "w", force_zip64=True) as member:
+                each.save(member)
             return name
 
         def array(values: Any, dtype: str) -> str:
-            return put(np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data)
+            content = np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data
+            archive.writestr(zipfile.ZipInfo(name := str(len(archive.filelist))), content)
+            return name
 
         def panel(each: Panel) -> dict[str, Any]:
             stamps = {"cutoffs": array(each.cutoffs, "<i8"), "times": array(each.times, "<i8")}
@@ -46,9 +52,9 @@ def write(path: Path, memory: Memory, options: Options) -> None:
             "format": FORMAT,
             "version": VERSION,
             "options": {**vars(options), "timing": options.timing._asdict()},
-            "hierarchy": put(_hierarchy_bytes(memory.hierarchy)),
-            "changes": [(cutoff, put(_hierarchy_bytes(hierarchy))) for cutoff, hierarchy in memory.changes],
-            "learners": [(key, put(learner.whole().to_bytes())) for key, learner in memory.learners.items()],
+            "hierarchy": reconciler(_holding(memory.hierarchy)),
+            "changes": [(cutoff, reconciler(_holding(hierarchy))) for cutoff, hierarchy in memory.changes],
+            "learners": [(key, reconciler(learner.whole())) for key, learner in memory.learners.items()],
             "residuals": [(key, panel(each)) for key, each in memory.residuals.items()],
             **{name: panel(getattr(memory, name)) for name in _PANELS},
             "calendar": [
@@ -65,9 +71,9 @@ def _plain(value: Any) -> Any:
     return vars(value) if isinstance(value, Prior) else np.asarray(value).tolist()
 
 
-def _hierarchy_bytes(hierarchy: Hierarchy) -> bytes:
+def _holding(hierarchy: Hierarchy) -> OnlineReconciler:
     """The smallest reconciler that holds it, so that hierarchies have one saved form."""
-    return OnlineReconciler(hierarchy, forgetting=1.0, strength=1.0, window=1, intervals="plain").to_bytes()
+    return OnlineReconciler(hierarchy, forgetting=1.0, strength=1.0, window=1, intervals="plain")
 
 
 def read(path: Path) -> tuple[Memory, Options]:
@@ -79,15 +85,33 @@ def read(path: Path) -> tuple[Memory, Options]:
     try:
         if reconciler is not None:
             return _from_version_1(reconciler, reconciler.notes["frames"])
-        with zipfile.ZipFile(path) as archive:
-            return _from_archive(archive)
-    except (zipfile.BadZipFile, EOFError, NotImplementedError, OSError) as error:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            return _from_archive(archive, file)
+    except (zipfile.BadZipFile, EOFError, struct.error, NotImplementedError, OSError) as error:
         raise ValueError(f"{path} is truncated or altered: {error}") from None
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError) as error:
         raise ValueError(f"{path} is not a saved state that this release can use: {error}") from None
 
 
-def _from_archive(archive: zipfile.ZipFile) -> tuple[Memory, Options]:
+class _Member(io.RawIOBase):
+    """A stored member, read in place: zipfile's own reader starts again at each seek. Reconcilers check themselves."""
+
+    def __init__(self, file: BinaryIO, member: zipfile.ZipInfo) -> None:
+        file.seek(member.header_offset)
+        self._start = member.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+        self._file, self._end = file, min(self._start + member.file_size, file.seek(0, io.SEEK_END))
+        self.seek(0)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = (self._start, self._file.tell(), self._end)[whence]
+        return self._file.seek(origin + offset) - self._start
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._end - self._file.tell())
+        return self._file.read(left if size < 0 else min(size, left))
+
+
+def _from_archive(archive: zipfile.ZipFile, file: BinaryIO) -> tuple[Memory, Options]:
     if any(member.compress_type != zipfile.ZIP_STORED for member in archive.filelist):
         raise ValueError("it is compressed")  # so its size bounds the memory that reading takes
     header, unread = json.loads(archive.read(_HEADER)), set(archive.namelist())
@@ -107,7 +131,8 @@ def _from_archive(archive: zipfile.ZipFile) -> tuple[Memory, Options]:
         return Panel([str(name) for name in each["names"]], cutoffs, times, columns)
 
     def reconciler(name: str) -> OnlineReconciler:
-        return OnlineReconciler.from_bytes(get(name))
+        unread.remove(name)
+        return OnlineReconciler.load(cast(BinaryIO, _Member(file, archive.getinfo(name))))
 
     stamps, ticks = np.array([np.frombuffer(get(name), "<i8") for name in header["calendar"][:2]])
     numbers: dict[str, Any] = {name: whole_number(name, header[name], BEFORE_ALL, 2**63 - 1) for name in _NUMBERS}

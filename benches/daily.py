@@ -19,44 +19,35 @@ from benches.synthetic import retail
 HORIZONS = 28
 
 
-def day(h, today, rng):
-    """(forecasts, actuals) of slow-moving items, whose rates stay the same from day to day."""
-    rates = np.random.default_rng(0).gamma(1, 2, len(h.leaves))
-    means, dates = h.aggregate(rates), np.datetime64("2024-01-01") + today + np.arange(HORIZONS + 1)
-    node, ahead = np.indices((len(h.nodes), HORIZONS)).reshape(2, -1)
-    forecasts = {"unique_id": pa.array(h.nodes).take(node), "ds": dates[ahead + 1], "cutoff": dates[0 * ahead]}
-    forecasts["m"] = means[node] + 0.3 * np.sqrt(means[node]) * rng.normal(size=len(node))
-    actuals = {"unique_id": h.leaves, "ds": dates[:1].repeat(len(rates)), "y": rng.poisson(rates)}
-    return pa.table(forecasts), pa.table(actuals)
+def frames(h, today, steps, rng):
+    """Forecasts and actual values of slow-moving items, at these steps from today."""
+    rates, start = np.random.default_rng(0).gamma(1, 2, len(h.leaves)), np.datetime64("2024-01-01") + today
+    node, step = np.indices((len(h.nodes), len(steps))).reshape(2, -1)
+    means, values = h.aggregate(rates)[node], h.aggregate(rng.poisson(rates, (len(steps), len(rates))))
+    table = {"unique_id": pa.array(h.nodes).take(node), "ds": start + steps[step], "y": values[step, node]}
+    return pa.table(table | {"m": means + 0.3 * np.sqrt(means) * rng.normal(size=len(node))}), start
 
 
 def measure(items, days, reach=None):
-    h, rng, seconds = retail(items), np.random.default_rng(1), []
+    """A warm start fills any window of rows, and the last day is timed."""
+    h, rng = retail(items), np.random.default_rng(1)
     with tempfile.TemporaryDirectory() as folder:
         cc.frames.Reconciler(h, level=[80], reach=reach).save(path := Path(folder, "state"))
         for today in range(days):
-            frames, marks = day(h, today, rng), [time.perf_counter()]
+            forecasts, date = frames(h, today, 1 + np.arange(HORIZONS), rng)
+            forecasts = forecasts.drop_columns("y").append_column("cutoff", pa.repeat(date.item(), len(forecasts)))
+            past, _ = frames(h, today, -np.arange(1 if today else HORIZONS), rng)
+            marks = [time.perf_counter()]
             live = cc.frames.Reconciler.load(path)
             marks.append(time.perf_counter())
-            result = live.update(*frames)
+            result = live.update(forecasts, past, fitted=None if today else past)
             marks.append(time.perf_counter())
             live.save(path)
-            seconds.append(np.diff([*marks, time.perf_counter()]))
-            assert np.isfinite(result["m/online"]).all()
-            reach = live.reach
+            seconds = dict(zip(("load", "update", "save"), np.diff([*marks, time.perf_counter()]), strict=True))
+            assert np.isfinite(result["m/online-hi-80"]).all()
+            found = {"nodes": len(h.nodes), "reach": live.reach, "file": path.stat().st_size, **seconds}
             del live, result
-        size = path.stat().st_size
-    load, update, save = np.max(seconds, axis=0)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {
-        "nodes": len(h.nodes),
-        "reach": reach,
-        "load": load,
-        "update": update,
-        "save": save,
-        "file": size,
-        "peak": peak,
-    }
+    return found | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
 
 
 if __name__ == "__main__":

@@ -157,7 +157,7 @@ def test_memory(timed, report):
             report("Peak memory", Work=work, Allocated=peak)
 
 
-@pytest.mark.parametrize(("items", "days"), [(7, 65), (100, 32), (3049, 32)])
+@pytest.mark.parametrize(("items", "days"), [(7, 38), (300, 6), (3049, 2)])
 def test_daily_updates(items, days, timed, report):
     if not timed and items > 7:
         pytest.skip("the smallest size executes the same code")

@@ -233,6 +233,18 @@ def test_the_state_stops_growing(tmp_path):
     assert max(sizes) - min(sizes) < 100
 
 
+def test_a_very_large_hierarchy_is_updated_in_place_and_says_when_that_failed(monkeypatch):
+    monkeypatch.setattr("cohercast.frames.update._MOST_VALUES", 15)
+    cv, _ = cross_validation(TREE, 6, 2)
+    live, (*earlier, last) = cc.frames.Reconciler(TREE), batches(cv)
+    parts = [live.update(batch) for batch in earlier]
+    stale = copy.copy(live)
+    assert_same([*parts, live.update(last)], cc.frames.reconcile_online(cv, TREE))
+    assert live.reach == 0
+    with pytest.raises(RuntimeError, match="load the saved state"):
+        stale.update(last)
+
+
 def test_copies_are_independent_and_settings_are_saved(tmp_path):
     cv, _ = cross_validation(TREE, 12, 2)
     settings = {"forgetting": np.float64(0.9), "prior": cc.Prior(np.eye(3), 0.1)}

@@ -114,7 +114,7 @@ def cli(context: click.Context) -> None:
 )
 @click.option("--horizon", type=int, help="Online, without a cutoff column: ticks from making a forecast to its time.")
 @click.option("--lead", type=int, help="Online, for --blocks without a cutoff column: ticks left before a period.")
-@click.option("--reach", type=int, help="Online: cutoffs for which late values are still learned. [default: 60]")
+@click.option("--reach", type=int, help="Online: cutoffs for which late values are still learned. [default: by size]")
 @click.option("--forgetting", callback=_number_or_name, help="Online: a number up to 1. [default: auto]")
 @click.option("--strength", callback=_number_or_name, help="Online: pseudo-observations, or mint. [default: auto]")
 @click.option("--window", type=int, help="Online: learn from this many rows alone, for very large hierarchies.")

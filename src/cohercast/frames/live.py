@@ -45,7 +45,7 @@ class Reconciler:
         For temporal frames without cutoffs: how many ticks pass between a forecast and its period. By default 0.
     reach : int, optional
         For how many cutoffs before the latest batch late and corrected values are still learned. By default 60, or
-        three days' worth, and fewer where they would hold over a million forecasts. Other `settings` go to
+        three days' worth, and fewer in large hierarchies. Other `settings` go to
         `OnlineReconciler`.
 
     Attributes

@@ -101,7 +101,10 @@ class Replay:
         for stop in sorted({last, *self.switches.tolist(), last if saved is None else saved}):
             if stop >= walk.now:
                 walk.go_to(stop)
-                if stop == saved and (walk.first < stop or learner is not None):
+                # One that starts at a change of hierarchy has the new one, which the checkpoint has not reached.
+                if stop == saved and (
+                    learner is not None or walk.first < stop or (walk.first == stop and stop not in self.switches)
+                ):
                     learner = Learner.of(keep(walk.reconciler))
                 walk.follow_hierarchy()
         walk.predict()

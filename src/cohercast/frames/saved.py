@@ -98,7 +98,9 @@ class _Member(io.RawIOBase):
 
     def __init__(self, file: BinaryIO, member: zipfile.ZipInfo) -> None:
         file.seek(member.header_offset)
-        self._start = member.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+        self._start = (
+            member.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+        )
         self._file, self._end = file, min(self._start + member.file_size, file.seek(0, io.SEEK_END))
         self.seek(0)
 

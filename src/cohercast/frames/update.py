@@ -15,7 +15,8 @@ from cohercast.frames.replay import Piece, Replay
 from cohercast.frames.steps import DAY
 
 _REACH, _REACH_TIME = 60, 3 * DAY  # by default, the more cutoffs of these two
-_REPLAYED_VALUES = 2**20  # but no more than hold so many forecasts of a model
+_REPLAYED_VALUES, _LEAST_REACH = 250_000, 3  # but no more than hold so many forecasts of a model
+_MOST_VALUES = 500_000  # at one cutoff; with more, a state is too large to copy, and the reach is 0
 _TIMES_KEPT, _ACTUALS_KEPT = 2000, 2**18  # from before the checkpoint
 
 Watch = Callable[[Replay, Piece, float], None]  # hears of each piece, and the share of the work that it is
@@ -168,7 +169,9 @@ class Update:
         cutoffs, rows = np.unique(memory.forecasts.cutoffs, return_counts=True)
         if reach is None:
             recent = 0 if memory.kind == WHOLE else int((cutoffs > cutoffs[-1] - _REACH_TIME).sum())
-            reach = min(max(_REACH, recent), _REPLAYED_VALUES // (int(rows.max()) * len(memory.forecasts.names)))
+            values = int(rows.max()) * len(memory.forecasts.names)
+            affordable = max(_LEAST_REACH, _REPLAYED_VALUES // values) if values <= _MOST_VALUES else 0
+            reach = min(max(_REACH, recent), affordable)
         place = int(np.searchsorted(cutoffs, memory.batch)) - reach if reach else len(cutoffs) - 1
         return reach, memory.checkpoint if place < 0 else max(memory.checkpoint, int(cutoffs[place]))
 

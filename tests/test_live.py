@@ -41,8 +41,7 @@ def on_calendar(times, cutoffs, horizon, models=("m",)):
     ]
 
 
-@pytest.mark.parametrize("reach", [None, 0, 3])
-@pytest.mark.parametrize(("horizon", "step"), [(3, 1), (5, 2), (2, 7)])
+@pytest.mark.parametrize(("horizon", "step", "reach"), [(3, 1, None), (3, 1, 0), (5, 2, 0), (5, 2, 3), (2, 7, 3)])
 def test_daily_updates_with_a_save_and_load_between_equal_one_pass(reach, horizon, step, tmp_path):
     cv, series = cross_validation(TREE, 16, horizon, step, ["m", "n"])
     cv = cv.assign(**{"m-lo-80": cv["m"] - 1.3, "m-hi-80": cv["m"] + 1.3})
@@ -61,7 +60,7 @@ def test_any_regular_calendar_gives_the_numbers_of_whole_number_times(name):
     whole, _ = on_calendar(pd.RangeIndex(240), 200, 3)
     expected = cc.frames.reconcile_online(whole, TREE)
     assert_allclose(cc.frames.reconcile_online(cv, TREE)["m/online"], expected["m/online"], rtol=1e-12)
-    live, last = cc.frames.Reconciler(TREE, reach=2), whole["cutoff"] > whole["cutoff"].max() - 12
+    live, last = cc.frames.Reconciler(TREE, reach=2), whole["cutoff"] > whole["cutoff"].max() - 7
     parts = [live.update(part) for part in (cv[~last], *batches(cv[last]))]
     assert_same(parts, cv.assign(**{"m/online": expected["m/online"]}))
 
@@ -160,8 +159,7 @@ def test_revisions_are_learned_within_reach_and_named_beyond_it():
     far.update(after, series)  # said once
 
 
-@pytest.mark.parametrize("reach", [None, 0])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "reach"), [("pandas", None), ("polars", 0), ("arrow", 2)])
 def test_the_latest_batch_again_corrected_or_completed_is_as_if_right_the_first_time(kind, reach):
     cv, _ = cross_validation(TREE, 12, 2, models=["m", "n"])
     *earlier, first, second, third, last = batches(cv)

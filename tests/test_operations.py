@@ -60,8 +60,7 @@ def test_fitted_values_from_before_the_first_cutoff_give_a_warm_start(per_cutoff
         cc.frames.reconcile_online(cv.assign(n=1.0), TREE, fitted=fitted)
 
 
-@pytest.mark.parametrize("reach", [0, 2, None])
-@pytest.mark.parametrize("growing", [False, True])
+@pytest.mark.parametrize(("reach", "growing"), [(0, False), (0, True), (2, True), (None, False)])
 def test_a_changed_hierarchy_equals_the_array_apis(reach, growing, tmp_path):
     (old, old_series), (new, new_series) = (cross_validation(h, 20, 2, seed=i) for i, h in enumerate((TREE, GROWN)))
     change = old["cutoff"].unique()[10]

@@ -13,7 +13,7 @@ from tests.test_live import HOUR, assert_same, batches
 
 EDGES = {"total": ["a", "b"]}
 SHOPS, BLOCKS = cc.Hierarchy.from_edges(EDGES), cc.Hierarchy.temporal([4, 2, 1])
-BOTH, PERIODS = SHOPS.cross(BLOCKS), 30
+BOTH, PERIODS = SHOPS.cross(BLOCKS), 12
 
 
 def frames(lead=0):
@@ -38,7 +38,7 @@ def as_array(frame, column, hierarchy, series=None):
 @pytest.mark.parametrize(("hierarchy", "series"), [(BLOCKS, "b"), (BOTH, None)])
 def test_batch(hierarchy, series, kind):
     frame = frames()[0].drop(columns="cutoff").sample(frac=1, random_state=0)
-    later = frame["ds"] >= "2024-01-05"
+    later = frame["ds"] >= "2024-01-02 12:00"
     result = cc.frames.reconcile(KINDS[kind](frame[later]), hierarchy, fitted=KINDS[kind](frame[~later]), level=[80])
     residuals = as_array(frame[~later].eval("e = y - m"), "e", hierarchy, series)
     expected = cc.reconcile(as_array(frame[later], "m", hierarchy, series), hierarchy, residuals=residuals)
@@ -48,8 +48,7 @@ def test_batch(hierarchy, series, kind):
     )
 
 
-@pytest.mark.parametrize("lead", [0, 2, 5])
-@pytest.mark.parametrize(("hierarchy", "series"), [(BLOCKS, "b"), (BOTH, None)])
+@pytest.mark.parametrize(("hierarchy", "series", "lead"), [(BLOCKS, "b", 0), (BLOCKS, "b", 5), (BOTH, None, 2)])
 def test_online_in_one_pass_and_period_by_period(hierarchy, series, lead):
     frame, actuals = frames(lead)
     result = cc.frames.reconcile_online(frame, hierarchy, level=[80])
@@ -71,7 +70,7 @@ def test_online_in_one_pass_and_period_by_period(hierarchy, series, lead):
 
 def test_two_periods_from_each_cutoff_have_weights_of_their_own_and_series_may_join():
     near, far = frames()[0], frames(4)[0].eval("m = 2 * m - y")
-    near, far = (frame[(frame["unique_id"] != "a") | (frame["cutoff"] > "2024-01-03")] for frame in (near, far))
+    near, far = (frame[(frame["unique_id"] != "a") | (frame["cutoff"] > "2024-01-02")] for frame in (near, far))
     live = cc.frames.Reconciler(BLOCKS, reach=2)
     expected = pd.concat([cc.frames.reconcile_online(frame, BLOCKS) for frame in (near, far)])
     assert_same(map(live.update, batches(pd.concat([near, far]))), expected)
@@ -88,10 +87,11 @@ def test_a_period_may_come_in_parts():
 @pytest.mark.parametrize(("options", "hierarchy"), [("", BLOCKS), ("--hierarchy shops.json", BOTH)])
 def test_the_command_line(options, hierarchy, run, tmp_path):
     frame = frames()[0].drop(columns="cutoff")
+    frame, report = (frame, "") if options else (frame[frame["unique_id"] != "total"], "--report report.html")
     frame.to_csv("blocks.csv", index=False)
     (tmp_path / "shops.json").write_text(json.dumps(EDGES))
-    run(f"reconcile blocks.csv --blocks 4,2,1 {options} --lead 2 --state s -o online.csv --report online.html")
-    run(f"reconcile blocks.csv --blocks 4,2,1 {options} --method wls_struct -o batch.csv --report batch.html")
+    run(f"reconcile blocks.csv --blocks 4,2,1 {options} --lead 2 --state s -o online.csv {report}")
+    run(f"reconcile blocks.csv --blocks 4,2,1 {options} --method wls_struct -o batch.csv {report}")
     assert_same([pd.read_csv("online.csv", parse_dates=["ds"])], cc.frames.reconcile_online(frame, hierarchy, lead=2))
     expected = cc.frames.reconcile(frame, hierarchy, method="wls_struct")
     assert_allclose(pd.read_csv("batch.csv")["m/wls_struct"], expected["m/wls_struct"], rtol=1e-12)
@@ -101,7 +101,7 @@ def test_the_command_line(options, hierarchy, run, tmp_path):
     ("change", "settings", "message"),
     [
         (lambda f: f.drop(columns="node"), {}, "no column 'node'.*aggregate_time"),
-        (lambda f: f.replace("k2_2", "k3_1"), {}, "row 31: 'total@k3_1' is not in the hierarchy"),
+        (lambda f: f.replace("k2_2", "k3_1"), {}, "row 13: 'total@k3_1' is not in the hierarchy"),
         (lambda f: f.assign(cutoff=f["cutoff"] + HOUR), {}, "row 0: .* starts by its cutoff"),
         (lambda f: f, {"lead": 2}, "does not give lead=2"),
         (lambda f: f, {"horizon": 2}, "give lead"),

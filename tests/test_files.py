@@ -68,8 +68,9 @@ def test_a_closed_pipe_gives_its_usual_status_and_saves_no_state(command):
 
 def test_ctrl_c_inside_the_csv_reader_gives_its_usual_status(command, monkeypatch):
     def interrupted_query(*_):
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
-        reading._connection().sql("select sum(hash(range)) from range(5000000000)").fetchall()
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with reading._connection() as connection:
+            connection.sql("select sum(hash(range)) from range(400000000)").fetchall()
 
     monkeypatch.setattr(reading, "_under_header", interrupted_query)
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -5,7 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 
 from cohercast._kernels.online.stage cimport ISSUE, LONGEST_BLOCK, OBSERVE, PREDICT, STEP, Block, Notes, Stage, Stream
 from cohercast._kernels.platform.arena cimport Arena, allocate, take
-from cohercast._kernels.platform.lanes cimport flush_subnormals, restore_subnormals
+from cohercast._kernels.platform.lanes cimport flush_subnormals, prefetch, restore_subnormals
 from cohercast._kernels.platform.threads cimport claim, release, share_out
 
 import numpy as np
@@ -54,7 +54,7 @@ cdef inline void run_blocks(Engine engine, const Job* job, Block* block, double*
     `predict` writes to those spare slots alone.
     """
     cdef Py_ssize_t i, slots = engine.rings[block.horizon].slots, first = job.first
-    cdef bint predicts = block.call.mode == PREDICT
+    cdef bint predicts = block.call.mode == PREDICT, fetches = engine.group > 1 and block.call.mode != OBSERVE
     cdef Py_ssize_t start = (job.clock + predicts + slots) % slots, slot = start, due
     cdef Tick* tick
     while first < job.last:
@@ -67,8 +67,19 @@ cdef inline void run_blocks(Engine engine, const Job* job, Block* block, double*
             tick.now, tick.due = queue + slot * engine.slot_size, queue + (due + slots * (due < 0)) * engine.slot_size
             slot = 0 if slot + 1 == slots else slot + 1
         for i in range(engine.stage_count):
+            if fetches and first + 1 < job.last:
+                fetch_rows(engine, block, first + 1, i)
             (<Stage>engine.stages[i]).run(block)
         first += block.count
+
+
+cdef inline void fetch_rows(Engine engine, const Block* block, Py_ssize_t t, Py_ssize_t part) noexcept nogil:
+    """A fleet's next tick lies too far away for the processor to guess. It drops requests that come all at once."""
+    cdef (const Stream*)[3] streams = [&block.call.base, &block.call.mean, &block.call.spread]
+    cdef Py_ssize_t i, line, lines = (block.members * block.call.base.per_member // 8) // engine.stage_count + 1
+    for i in range(3):
+        for line in range(part * lines, (part + 1) * lines):
+            prefetch(streams[i].data + t * streams[i].per_tick + block.member * streams[i].per_member + 8 * line)
 
 
 cdef inline double* ready_data(array, tuple shape, Py_ssize_t ticks, bint writable) noexcept:

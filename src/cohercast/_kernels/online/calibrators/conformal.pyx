@@ -12,6 +12,7 @@ from libc.math cimport NAN, sqrt
 from cohercast._kernels.linalg.vectors cimport Operator, apply, fill, magnitude, unless_gap
 from cohercast._kernels.online.calibrators.readers cimport KNOTS, TABLE_ROW
 from cohercast._kernels.online.calibrators.residuals cimport find_residuals
+from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport LARGEST_VALUE, OBSERVE, Block, Shape, Stage, Stream, Tick, locate
 from cohercast._kernels.online.transfer cimport give_out, read_nodes, write_nodes
 from cohercast._kernels.platform.lanes cimport (
@@ -78,9 +79,17 @@ cdef class Conformal(Stage):
         self.room = {name: model.scratch(size) for name, size in sizes.items()}
 
     cdef void run(self, const Block* block) noexcept nogil:
+        if is_small(self.shape, 2):
+            self.each_tick(small(self.shape, 2), block)
+        elif is_small(self.shape, 3):
+            self.each_tick(small(self.shape, 3), block)
+        else:
+            self.each_tick(self.shape, block)
+
+    cdef inline void each_tick(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(block.count):
-            self.advance(self.shape, block, &block.ticks[i])
+            self.advance(s, block, &block.ticks[i])
 
     cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         if block.call.observed.data != NULL:

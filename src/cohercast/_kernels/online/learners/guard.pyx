@@ -10,6 +10,7 @@ from cohercast._kernels.linalg.vectors cimport Operator, apply, copy, unless_gap
 from cohercast._kernels.online.averages cimport count_row
 from cohercast._kernels.online.learners.base_errors cimport keep_known_errors, top_down_variance
 from cohercast._kernels.online.learners.levels cimport weigh_levels
+from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport PREDICT, SIZE_AWARE, TOP_DOWN, Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport (
     LANES, any_above, lane_sum, larger, root, smaller, splat, vec, where_above,
@@ -51,9 +52,17 @@ cdef class Guard(Stage):
         self.known, self.levels = model.scratch(self.shape.nodes_padded), model.scratch(self.to_levels.outputs_padded)
 
     cdef void run(self, const Block* block) noexcept nogil:
+        if is_small(self.shape, 2):
+            self.each_tick(small(self.shape, 2), block)
+        elif is_small(self.shape, 3):
+            self.each_tick(small(self.shape, 3), block)
+        else:
+            self.each_tick(self.shape, block)
+
+    cdef inline void each_tick(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(block.count):
-            self.advance(self.shape, block, &block.ticks[i])
+            self.advance(s, block, &block.ticks[i])
 
     cdef inline void advance(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         tick.notes.data_weight = 1

@@ -15,6 +15,7 @@ from cohercast._kernels.linalg.vectors cimport (
     Operator, add_scaled, apply, combine_rows, copy, dot, entry, fill, rank_one_update, sum_of, update_rows,
 )
 from cohercast._kernels.online.learners.base_errors cimport leaf_targets
+from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport Block, Learner, Shape, Tick
 from cohercast._kernels.platform.lanes cimport splat, vec
 from cohercast._kernels.platform.members cimport (
@@ -85,7 +86,12 @@ cdef class Ridges(Learner):
         self.room = {name: model.scratch(size) for name, size in sizes.items()}
 
     cdef void run(self, const Block* block) noexcept nogil:
-        self.advance(self.shape, block)
+        if is_small(self.shape, 2):
+            self.advance(small(self.shape, 2), block)
+        elif is_small(self.shape, 3):
+            self.advance(small(self.shape, 3), block)
+        else:
+            self.advance(self.shape, block)
 
     cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i, first = 0, last = 0, waiting

@@ -8,6 +8,7 @@ cimport cython
 from libc.math cimport exp, sqrt
 
 from cohercast._kernels.linalg.vectors cimport apply
+from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport PREDICT, Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport LANES, lane_sum, splat, vec, where_above
 from cohercast._kernels.platform.members cimport fused
@@ -45,10 +46,14 @@ cdef class Stack(Stage):
         self.errors = model.scratch(self.count * self.shape.nodes_padded)
 
     cdef void run(self, const Block* block) noexcept nogil:
-        if self.count == MOST:
-            self.advance(self.shape, block, MOST)
-        else:
+        if self.count < MOST:
             self.advance(self.shape, block, QUICK + 1)
+        elif is_small(self.shape, 2):
+            self.advance(small(self.shape, 2), block, MOST)
+        elif is_small(self.shape, 3):
+            self.advance(small(self.shape, 3), block, MOST)
+        else:
+            self.advance(self.shape, block, MOST)
 
     cdef inline void advance(self, Shape s, const Block* block, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t i

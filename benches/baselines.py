@@ -50,6 +50,63 @@ def lean_recursion(agg, base, leaves, delay, forgetting, q):
     return mean, variance
 
 
+def looped_recursion(agg, base, leaves, delay, forgetting, q):
+    """The same numbers from plain loops that allocate nothing in a tick. For numba, with fastmath."""
+    k, m = agg.shape
+    gram, noise, cross, spread = np.zeros((k, k)), np.zeros((k, k)), np.zeros((k, m)), np.zeros(k + m)
+    root, scale, z, row = np.zeros((k, k)), np.zeros(k), np.zeros(k), np.zeros(m)
+    x, mean, variance = np.empty((len(base), k)), np.empty(base.shape), np.empty(base.shape)
+    for t in range(len(base)):
+        if t >= delay:
+            s = t - delay
+            for j in range(m):
+                row[j] = leaves[t, j] - base[s, k + j]
+                spread[k + j] += (1 - forgetting) * ((leaves[t, j] - mean[s, k + j]) ** 2 - spread[k + j])
+            for i in range(k):
+                past, residual = x[s, i], -mean[s, i]
+                for j in range(m):
+                    cross[i, j] = forgetting * cross[i, j] + past * row[j]
+                    residual += agg[i, j] * leaves[t, j]
+                for j in range(k):
+                    gram[i, j] = forgetting * gram[i, j] + past * x[s, j]
+                    noise[i, j] = forgetting**2 * noise[i, j] + past * x[s, j]
+                spread[i] += (1 - forgetting) * (residual**2 - spread[i])
+        for i in range(k):  # a row of the Cholesky factor, and then of the forward solve
+            gap, pivot = base[t, i], gram[i, i] + q
+            for j in range(m):
+                gap -= agg[i, j] * base[t, k + j]
+            x[t, i] = gap
+            for j in range(i):
+                entry = gram[i, j]
+                for n in range(j):
+                    entry -= root[i, n] * root[j, n]
+                root[i, j] = entry = entry * scale[j]
+                pivot, gap = pivot - entry * entry, gap - entry * z[j]
+            scale[i] = 1 / np.sqrt(pivot)
+            z[i] = gap * scale[i]
+        for j in range(m):
+            row[j] = base[t, k + j]
+        for i in range(k - 1, -1, -1):
+            z[i] = weight = z[i] * scale[i]
+            for j in range(i):
+                z[j] -= root[i, j] * weight
+            for j in range(m):
+                row[j] += weight * cross[i, j]
+        inflation = 1.0
+        for i in range(k):
+            total = 0.0
+            for j in range(m):
+                total += agg[i, j] * row[j]
+            mean[t, i] = total
+            for j in range(k):
+                inflation += z[i] * noise[i, j] * z[j]
+        for j in range(m):
+            mean[t, k + j] = row[j]
+        for j in range(k + m):
+            variance[t, j] = spread[j] * inflation
+    return mean, variance
+
+
 def default_segment(length):
     return max(length // 4, min(32, length // 3))
 

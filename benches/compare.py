@@ -17,6 +17,8 @@ GUARDED = [
     "run, fixed, 36 x 24",
     "run, fixed, 221 x 304",
     "run, default, 7 x 24",
+    "run, default, 36 x 24",
+    "run, default, 221 x 304",
     "step from Python, fixed, 7 x 24",
     "fleet of 1,024, run, fixed, 7 x 24",
     "score, N = 96, float64",

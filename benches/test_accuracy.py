@@ -70,6 +70,19 @@ def test_mean(group, report):
     assert pinball < 0.88
 
 
+def test_samples_match_the_variances(report):
+    """At each stream's last complete forecast, for its first horizon."""
+    for name in ("france", "flu", "labour", "wiki2", "tourism", "zones-1h"):
+        stream = streams.MAIN[name]()
+        last = np.flatnonzero(~np.isnan(stream.base).any(axis=(1, 2)))[-1]
+        r = stream.reconciler(full_covariance=True)
+        r.run(stream.base[:last], stream.observed[:last])
+        f = r.step(stream.base[last], stream.observed[last])[0]
+        gaps = abs(np.sqrt(f.covariance().diagonal() / f.variance) - 1)
+        report("Samples", Stream=name, Median_gap=f"{np.median(gaps):.1%}", Largest_gap=f"{gaps.max():.1%}")
+        assert np.median(gaps) < 0.05
+
+
 def test_a_warm_start_on_short_streams(report):
     """Over the first eight ticks, where it matters, and over all of them."""
     results = []

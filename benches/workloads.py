@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 import tempfile
+import timeit
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,12 +20,14 @@ from benches import baselines, synthetic
 from benches.synthetic import DAY
 
 FIXED = {"forgetting": 0.995, "prior": cc.Prior(precision=1.0), "intervals": "plain"}
-SHAPES = {
-    "7 x 24": lambda: DAY,
-    "36 x 24": lambda: cc.Hierarchy.temporal([24, 12, 8, 6, 4, 3, 2, 1]),
-    "221 x 304": lambda: synthetic.random_hierarchy(221, 304, density=0.02),
-    "3 x 5": lambda: synthetic.TREE,
-    "50 x 61": lambda: synthetic.random_hierarchy(50, 61, density=0.1),
+SHAPES = {  # each with the targets for fixed and default settings, as multiples of the numba loop
+    "1 x 12": (lambda: cc.Hierarchy.from_matrix(np.ones((1, 12))), 1, None),
+    "3 x 5": (lambda: synthetic.TREE, None, None),
+    "7 x 24": (lambda: DAY, 2, 0.5),
+    "13 x 41": (lambda: synthetic.random_hierarchy(13, 41), 2, 0.7),
+    "36 x 24": (lambda: cc.Hierarchy.temporal([24, 12, 8, 6, 4, 3, 2, 1]), 4, 1.5),
+    "49 x 150": (lambda: synthetic.random_hierarchy(49, 150, density=0.02), 2.5, 1.2),
+    "221 x 304": (lambda: synthetic.random_hierarchy(221, 304, density=0.01), 2, 2),
 }
 ALL_CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 ROWS = {}
@@ -67,10 +70,19 @@ def published(target):
     return Contender("published NumPy", recursion(baselines.published_recursion, DAY, 2000), 2000, target)
 
 
-def lean_numba(h, ticks, target):
+@cache
+def compiled(function):
     import numba
 
-    return Contender("lean numba", recursion(numba.njit(baselines.lean_recursion), h, ticks), ticks, target)
+    return numba.njit(function, fastmath=True)
+
+
+def numba_loop(h, ticks, target):
+    """The faster of the two hand-written forms at this size: LAPACK pays only for hundreds of aggregates."""
+    calls = [recursion(compiled(form), h, ticks) for form in (baselines.looped_recursion, baselines.lean_recursion)]
+    return Contender(
+        "numba loop", min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=3))), ticks, target
+    )
 
 
 def replay(h, ticks, **settings):
@@ -78,29 +90,21 @@ def replay(h, ticks, **settings):
     return partial(cc.OnlineReconciler(h, **settings).run, base, observed)
 
 
-@row("run, fixed, {}", "tick", [(shape,) for shape in SHAPES])
-def _(shape):
-    h, large = SHAPES[shape](), shape == "221 x 304"
-    ticks = 200 if large else 4000
-    yield Contender("cohercast", replay(h, ticks, **FIXED), ticks)
-    if shape == "7 x 24":
+@row("run, {}, {}", "tick", [(settings, shape) for settings in ("fixed", "default") for shape in SHAPES])
+def _(settings, shape):
+    build, *targets = SHAPES[shape]
+    h, ticks = build(), {"221 x 304": 100, "49 x 150": 1000}.get(shape, 4000)
+    yield Contender("cohercast", replay(h, ticks, **FIXED if settings == "fixed" else {}), ticks)
+    yield numba_loop(h, ticks, targets[settings == "default"])
+    if (settings, shape) == ("fixed", "7 x 24"):
         yield published(100)
-    yield lean_numba(h, ticks, {"7 x 24": 8, "36 x 24": 8, "221 x 304": 2.5}.get(shape))
-    if large:
-        from scipy.linalg.lapack import dpotrf
-
-        yield Contender("lean NumPy", recursion(baselines.lean_recursion, h, ticks), ticks, 2.5)
-        yield Contender(
-            "floor: potrf", partial(dpotrf, np.asfortranarray(np.cov(noise(221, 999))), lower=True, clean=False), 1
-        )
 
 
-@row("run, default, {}", "tick", [("7 x 24",), ("36 x 24",), ("221 x 304",)])
+@row("quantile after a default run, {}", "tick", [("1 x 12",), ("7 x 24",), ("49 x 150",)])
 def _(shape):
-    h, ticks = SHAPES[shape](), 100 if shape == "221 x 304" else 4000
-    yield Contender("cohercast", replay(h, ticks), ticks)
-    yield lean_numba(h, ticks, 2 if shape == "7 x 24" else None)
-    yield Contender("fixed settings", replay(h, ticks, **FIXED), ticks, 1 / 6 if shape == "7 x 24" else None)
+    run = replay(SHAPES[shape][0](), 2000)
+    yield Contender("cohercast", partial(run().quantile, 0.9), 2000)
+    yield Contender("the run", run, 2000, 3)
 
 
 @row("step from Python, fixed, 7 x 24", "tick")
@@ -166,7 +170,7 @@ def fleet(method, members, ticks=64, workers=1, h=DAY, settings=FIXED):
 @row("fleet of 1,024, {}, fixed, 7 x 24", "member-tick", [("run",), ("step",), ("run without out=",)])
 def _(method):
     yield Contender("cohercast", fleet(method, 1024), 64 * 1024)
-    yield published(200)
+    yield numba_loop(DAY, 2000, None if "without" in method else 2.5)
     # Each tick reads 32 doubles and writes 62. `step` also turns over the state and one slot of the queue.
     model = cc.OnlineReconciler(DAY, batch=1024, **FIXED)._model
     stepped = method == "step"
@@ -184,9 +188,9 @@ def _(method):
 
 @row("fleet of 1,000, step, {}, {}", "member-tick", [("fixed", "3 x 5"), ("fixed", "36 x 24"), ("default", "7 x 24")])
 def _(settings, size):
-    h = SHAPES[size]()
+    h = SHAPES[size][0]()
     yield Contender("cohercast", fleet("step", 1000, 32, 1, h, FIXED if settings == "fixed" else {}), 32 * 1000)
-    yield lean_numba(h, 2000, None)
+    yield numba_loop(h, 2000, None)
 
 
 def fftw_alone(length, instances, series):

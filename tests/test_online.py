@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cohercast as cc
-from benches.baselines import published_recursion
+from benches.baselines import lean_recursion, looped_recursion, published_recursion
 from benches.synthetic import DAY, TREE, random_hierarchy, stream
 from tests import twins
 from tests.twins import assert_close, assert_coherent, assert_identical
@@ -22,6 +22,15 @@ def test_means_equal_the_published_recursion_at_every_small_size(k):
     base, observed, _ = stream(h, 60, delay)
     f = cc.OnlineReconciler(h, delay, 0.98, prior=cc.Prior(precision=2.0)).run(base, observed)
     assert_allclose(f.mean, published_recursion(twins.parts(h)[0], base, observed, delay, 0.98, 2.0)[0], rtol=1e-9)
+
+
+def test_the_baselines_that_are_timed_give_the_published_numbers():
+    base, observed, _ = stream(TREE, 40, 2)
+    expected, *others = (
+        form(twins.parts(TREE)[0], base, observed, 2, 0.98, 2.0)
+        for form in (published_recursion, lean_recursion, looped_recursion)
+    )
+    assert_allclose(others, [expected] * 2, rtol=1e-10)
 
 
 @pytest.mark.parametrize("window", [None, 500])

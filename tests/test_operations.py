@@ -124,6 +124,23 @@ def test_fixed_nodes_keep_their_base_forecasts(run):
         assert np.isclose(result["m/online"], cv["m"], rtol=1e-10).tolist() == east.tolist()
 
 
+def test_groups_and_the_command_line_take_fitted_values_overrides_and_quantiles(run, rng):
+    inputs = []
+    for shop in range(2):
+        cv, series = cross_validation(TREE, 40, 2, seed=shop)
+        plan = pd.DataFrame({"unique_id": ["total"], "ds": cv["ds"].max(), "value": 300.0 + shop})
+        parts = cv[cv["cutoff"] >= series["ds"][30]], series.assign(m=series["y"] + rng.normal(size=len(series))), plan
+        inputs.append([part.assign(shop=shop) for part in parts])
+    cv, fitted, plan = map(pd.concat, zip(*inputs, strict=True))
+    result = cc.frames.reconcile_online(cv, TREE, by="shop", quantiles=[0.1], fitted=fitted, fixed=plan)
+    for name, frame in zip(("cv", "fitted", "plan"), inputs[1], strict=True):
+        frame.drop(columns="shop").to_csv(f"{name}.csv", index=False)
+    run("reconcile cv.csv --hierarchy tree.json --fitted fitted.csv --overrides plan.csv --quantile 0.1 -o out.csv")
+    assert_same([read("out.csv")], result[result["shop"] == 1])
+    assert read("out.csv")["m/online"].max() == pytest.approx(301)
+    assert result.notna().all().all()
+
+
 DAYS, TRAIN, AHEAD = 120, 90, 7
 
 

@@ -112,6 +112,16 @@ def test_one_wild_reading_leaves_no_lasting_trace(h, tick):
     assert_allclose(np.sqrt(f.variance[later]).mean(axis=0), np.sqrt(clean.variance[later]).mean(axis=0), rtol=0.15)
 
 
+@pytest.mark.parametrize("h", [TREE, DAY], ids=["tree", "day"])
+def test_a_meter_that_was_wrong_for_long_enough_to_be_believed_is_forgotten_too(h):
+    base, observed, outcome = stream(h, 4000)
+    clean, observed = cc.OnlineReconciler(h).run(base, observed)[3600:], observed.copy()
+    observed.reshape(4000, -1)[3000:3100, 0] *= 1000
+    f = cc.OnlineReconciler(h).run(base, observed)[3600:]
+    assert np.std(f.mean - outcome[3600:]) < 1.03 * np.std(clean.mean - outcome[3600:])
+    assert coverage_of(f, outcome[3600:]).mean() == pytest.approx(0.9, abs=0.05)
+
+
 def test_a_lasting_change_is_learned():
     base, observed, outcome = stream(TREE, 800)
     base[500:, 3] += 1e4

@@ -45,6 +45,7 @@ class EqualRows:
 class Guard(EqualRows):
     def __init__(self, agg, level, rule):
         super().__init__(agg, level, rule)
+        self.calm = 0
         self.size, self.seen, self.streak, self.peak, self.tolerance = np.zeros(len(level)), 0, 0, 0, 1
 
     def node_weights(self):
@@ -62,11 +63,12 @@ class Guard(EqualRows):
             self.tolerance *= rule.recurrence
         self.streak = self.streak + 1 if surprise > limit else 0
         self.peak, self.tolerance = max(rule.forgetting * self.peak, surprise), max(rule.forgetting * self.tolerance, 1)
-        if self.streak > rule.patience + pending:
-            decay = rule.changed_decay
-        elif 0 < surprise < rule.smallest_surprise:
-            decay = (surprise / rule.smallest_surprise) ** (1 / max(self.seen, 1))
-        self.seen += 1
+        self.calm = self.calm + 1 if 0 < surprise < rule.smallest_surprise else 0
+        if self.calm:
+            decay = (surprise / rule.smallest_surprise) ** (1 / max(self.seen - self.calm, 1))
+        else:
+            decay = rule.changed_decay if self.streak > rule.patience + pending else 1
+            self.seen = decay * self.seen + 1
 
         reach = rule.largest_node_error * np.sqrt(self.mse * max(surprise / rule.largest_surprise, 1))
         target = np.where(reach > 0, np.clip(error, -reach, reach), error)

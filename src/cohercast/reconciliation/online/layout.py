@@ -1,7 +1,8 @@
 """Where named arrays lie in the kernel's memory. _kernels/online/stage.pxd explains the padding."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -22,6 +23,13 @@ class Axis(NamedTuple):
     def places(self) -> Integers:
         places: Integers = np.r_[: self.split, self.second : self.second + len(self.labels) - self.split]
         return places
+
+    @property
+    def runs(self) -> list[tuple[slice, slice]]:
+        """Each stretch of the labels, with its places."""
+        rest = len(self.labels) - self.split
+        both = [(slice(self.split),) * 2, (slice(self.split, None), slice(self.second, self.second + rest))]
+        return both if self.second != self.split else [(slice(None), slice(len(self.labels)))]
 
     @property
     def unpadded(self) -> "Axis":
@@ -66,13 +74,14 @@ class Record:
 
     def __init__(self, fields: Mapping[str, Field], unit: int) -> None:
         self.fields, self._unit, self.offsets, end = fields, unit, {}, 0
-        for name in sorted(fields, key=lambda name: prod(self._widths(name)) % unit > 0):
-            self.offsets[name], end = end, end + prod(self._widths(name))
+        self._widths = {name: self._widths_of(field) for name, field in fields.items()}
+        for name, widths in sorted(self._widths.items(), key=lambda item: prod(item[1]) % unit > 0):
+            self.offsets[name], end = end, end + prod(widths)
         self.size = padded(end, unit)
 
     def view(self, memory: Floats, name: str) -> Floats:
         """One field with its padding, from records along the last axis."""
-        start, widths = self.offsets[name], self._widths(name)
+        start, widths = self.offsets[name], self._widths[name]
         return memory[..., start : start + prod(widths)].reshape((*memory.shape[:-1], *widths))
 
     def read(self, memory: Floats, name: str) -> Floats:
@@ -80,20 +89,24 @@ class Record:
         field, values = self.fields[name], self.view(memory, name)
         if field.symmetric:
             return values.take(_triangle_places(field.shape[-1], self._unit), axis=-1)
-        return np.array(values[self._index(field)])
+        result = np.empty((*memory.shape[:-1], *field.shape))
+        for labels, places in self._blocks(field):
+            result[labels] = values[places]
+        return result
 
     def write(self, memory: Floats, name: str, values: Floats | float) -> None:
-        field = self.fields[name]
-        index = (..., _triangle_places(field.shape[-1], self._unit)) if field.symmetric else self._index(field)
-        self.view(memory, name)[index] = values
+        field, target = self.fields[name], self.view(memory, name)
+        if field.symmetric:
+            target[..., _triangle_places(field.shape[-1], self._unit)] = values
+            return
+        for labels, places in self._blocks(field):
+            target[places] = np.broadcast_to(values, (*memory.shape[:-1], *field.shape))[labels]
 
     @staticmethod
-    def _index(field: Field) -> Any:
-        split = [axis.places for axis in field.axes if axis.second != axis.split]  # they come last
-        whole = (slice(len(axis.labels)) for axis in field.axes[: len(field.axes) - len(split)])
-        return (..., *whole, *np.ix_(*split))
+    def _blocks(field: Field) -> Iterator[tuple[Any, Any]]:
+        for runs in product(*(axis.runs for axis in field.axes)):
+            yield (..., *(labels for labels, _ in runs)), (..., *(places for _, places in runs))
 
-    def _widths(self, name: str) -> tuple[int, ...]:
-        field = self.fields[name]
+    def _widths_of(self, field: Field) -> tuple[int, ...]:
         widths = tuple(axis.width for axis in field.axes)
         return (*widths[:-2], int(packed_start(field.shape[-1], self._unit))) if field.symmetric else widths

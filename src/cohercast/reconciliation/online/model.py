@@ -1,8 +1,9 @@
 """A reconciler's stages, with the sizes, offsets and matrices that they are built from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,6 +30,19 @@ _LONE_PAD = 8  # as in members.h
 _FEW_NODES = 256  # up to which a whole block of ticks stays in the nearest cache
 
 Constants = Mapping[str, Mapping[str, Any]]
+_Result = TypeVar("_Result")
+_BY_HIERARCHY: "WeakKeyDictionary[Hierarchy, dict[tuple[str, int], Any]]" = WeakKeyDictionary()
+
+
+def _shared(form: "Callable[[Model], _Result]") -> "Callable[[Model], _Result]":
+    """For what depends on the hierarchy and the padding alone, so that its reconcilers form it once."""
+
+    def get(model: "Model") -> Any:
+        if (key := (form.__name__, model.unit)) not in model.formed:
+            model.formed[key] = form(model)
+        return model.formed[key]
+
+    return get
 
 
 class Model:
@@ -48,6 +62,7 @@ class Model:
     ) -> None:
         self.hierarchy, self.settings, self.regressors = hierarchy, settings, regressors
         self.takes_stated, self.members = takes_stated, settings.batch or 1
+        self.formed = _BY_HIERARCHY.setdefault(hierarchy, {})
         k, m = map(int, hierarchy.aggregation_matrix.shape)
         self.k, self.m, self.p = k, m, k + regressors
         self.delays = delays or [ahead * hierarchy.period + settings.lead for ahead in settings.horizons]
@@ -92,8 +107,8 @@ class Model:
 
     def offsets(self, part: Part) -> dict[str, int]:
         """Of a part's own fields, in the state or in a slot."""
-        offsets = self.state.offsets | self.slot.offsets
-        return {name: offsets[f"{part.name}/{name}"] for name in (*part.state, *part.pending)}
+        records = ((self.state, part.state), (self.slot, part.pending))
+        return {name: record.offsets[f"{part.name}/{name}"] for record, names in records for name in names}
 
     def scratch(self, size: int) -> int:
         """The offset of a new block in each thread's scratch, which all horizons and members share."""
@@ -160,18 +175,19 @@ class Model:
         observed = members if self.hierarchy.period > 1 and series == 1 else (*members, series)
         return (*lead, self.k + self.m), observed, (*lead, self.regressors)
 
-    @property
+    @cached_property
     def shape(self) -> dict[str, int]:
         sizes = {"k": self.k, "m": self.m, "p": self.p}
         sizes |= {f"{name}_padded": padded(size, self.unit) for name, size in sizes.items()}
         return sizes | {"nodes_padded": self.schema.nodes.width, "period": self.hierarchy.period}
 
-    @property
+    @cached_property
     def row(self) -> dict[str, int]:
         own = self.offsets(self.parts["row"])
         return {"correction": own["candidates"], "leverage": own["leverages"]} | own
 
     @property
+    @_shared
     def order(self) -> Positions | None:
         positions = self.hierarchy.positions
         return None if (positions == np.arange(len(positions))).all() else positions.astype(np.intc)
@@ -185,14 +201,16 @@ class Model:
         return None if matrix is None else np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % self.unit)])
 
     @property
+    @_shared
     def structural(self) -> Floats:
         return self.node_array(operators.structural_variances(self.hierarchy))
 
     @property
+    @_shared
     def top_down(self) -> Floats:
         """Times the root of the structural variances, these give OLS on plain sums."""
-        leaves = np.r_[np.diff(self.hierarchy.aggregation_matrix.indptr), np.ones(self.m)]
-        return self.node_array(np.sqrt(operators.structural_variances(self.hierarchy)) / np.maximum(leaves, 1))
+        hierarchy = self.hierarchy
+        return self.node_array(np.sqrt(operators.structural_variances(hierarchy)) / operators.leaf_counts(hierarchy))
 
     @property
     def precision(self) -> Floats | None:
@@ -216,18 +234,25 @@ class Model:
     def overlaps(self) -> tuple[Operator, Positions, Positions]:
         if not self.candidates.variance_sets and not self.settings.nonnegative:
             return self.aggregate, np.zeros(0, np.intc), np.zeros(0, np.intc)
+        return self._overlaps()
+
+    @_shared
+    def _overlaps(self) -> tuple[Operator, Positions, Positions]:
         matrix, row, column, source = operators.distinct_overlaps(self.hierarchy.aggregation_matrix)
         return operators.operator(matrix, self.unit), (self.row_starts[row] + column).astype(np.intc), source
 
-    @cached_property
+    @property
+    @_shared
     def aggregate(self) -> Operator:
         return operators.operator(self.hierarchy.aggregation_matrix, self.unit)
 
-    @cached_property
+    @property
+    @_shared
     def spread(self) -> Operator:
         return operators.operator(self.hierarchy.aggregation_matrix.T.tocsr(), self.unit)
 
-    @cached_property
+    @property
+    @_shared
     def coverage(self) -> Operator:
         """Each aggregate's equal shares of its leaves."""
         a = self.hierarchy.aggregation_matrix
@@ -235,15 +260,18 @@ class Model:
         return operators.operator(with_values(a, 1 / np.repeat(counts, counts)), self.unit)
 
     @property
+    @_shared
     def squared_aggregate(self) -> Operator:
         a = self.hierarchy.aggregation_matrix
         return operators.operator(with_values(a, a.data**2), self.unit)
 
-    @cached_property
+    @property
+    @_shared
     def to_levels(self) -> Operator:
         return operators.operator(self._levels, self.unit)
 
     @property
+    @_shared
     def from_levels(self) -> Operator:
         return operators.operator(self._levels.T.tocsr(), self.unit)
 

@@ -45,7 +45,13 @@ def with_values(matrix: csr_array, values: Any) -> csr_array:
 def structural_variances(hierarchy: Hierarchy) -> Floats:
     """Of the aggregates and then the leaves, if the leaves' errors were alike and independent."""
     a = hierarchy.aggregation_matrix
-    return np.concatenate([with_values(a, a.data**2).sum(axis=1), np.ones(a.shape[1])])
+    rows = np.repeat(np.arange(a.shape[0]), np.diff(a.indptr))
+    return np.concatenate([np.bincount(rows, a.data**2, a.shape[0]), np.ones(a.shape[1])])
+
+
+def leaf_counts(hierarchy: Hierarchy) -> Floats:
+    a = hierarchy.aggregation_matrix
+    return np.concatenate([np.maximum(np.diff(a.indptr), 1), np.ones(a.shape[1])])
 
 
 def distinct_overlaps(a: csr_array) -> tuple[csr_array, Positions, Positions, Positions]:

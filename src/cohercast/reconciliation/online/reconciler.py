@@ -83,7 +83,7 @@ class OnlineReconciler:
     --------
     >>> r = OnlineReconciler(Hierarchy.from_edges({"total": ["north", "south"]}))
     >>> r.step(base=[10.0, 4.0, 5.0], observed=[4.2, 5.1]).mean.round(2)  # nothing is learned yet
-    array([9.57, 4.28, 5.28])
+    array([9.57, 4.29, 5.29])
     >>> f = r.step(base=[11.0, 4.5, 5.5], observed=[4.4, 5.5])  # the first forecast's outcome
     >>> f.mean.round(2)
     array([10.93,  4.92,  6.01])

@@ -13,7 +13,7 @@ from cohercast._kernels.online.calibrators.readers import PROBABILITIES, KnotRea
 from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.online.candidates import candidate_count
 from cohercast.reconciliation.online.layout import Axis, Field, numbered, padded
-from cohercast.reconciliation.online.operators import structural_variances
+from cohercast.reconciliation.online.operators import leaf_counts, structural_variances
 from cohercast.reconciliation.online.settings import Prior, Settings
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -96,7 +96,7 @@ class Schema:
         return Part("errors", "learners.equal_rows.EqualRows", {"forgetting": self._settings.forgetting}, state)
 
     def _guard(self) -> Part:
-        nodes = (self.nodes,)
+        nodes, alike = (self.nodes,), structural_variances(self._hierarchy)
         constants = {
             "forgetting": self._forgetting(_MEMORY),
             "largest_surprise": 4,
@@ -114,9 +114,12 @@ class Schema:
             "size": Field(nodes),
             "rows": Field(nodes, warm=1),
             "node_weights": Field(nodes, warm=0),
-            "latest_variances": Field((numbered(3), *nodes), structural_variances(self._hierarchy), warm=0),
+            "latest_variances": Field(
+                (numbered(3), *nodes), np.array([alike, alike / leaf_counts(self._hierarchy), alike]), warm=0
+            ),
             "rows_seen": Field(warm=1),
             "streak": Field(),
+            "calm": Field(),
             "peak": Field(),
             "tolerance": Field(initial=1),
         }

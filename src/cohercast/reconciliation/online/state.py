@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cohercast._checks import Floats, Integers
+from cohercast._checks import Floats
 from cohercast._kernels.online.engine import Engine
 from cohercast.reconciliation.online.layout import Field
 from cohercast.reconciliation.online.model import Model
@@ -55,9 +55,10 @@ class State:
         if key.name in model.state.fields:
             values = model.state.read(self.engine.states[key.horizon], key.name)
         else:
-            queue, slots = self.engine.queues[key.horizon], self._slots(key.horizon)
-            values = model.slot.read(queue, key.name).take(slots, axis=2)
-            values[model.slot.view(queue, "row/status").take(slots, axis=2) == 0] = 0  # what is left there is stale
+            parts = self._pending(key.horizon)
+            values = np.concatenate([model.slot.read(part, key.name) for part in parts], axis=2)
+            status = np.concatenate([model.slot.view(part, "row/status") for part in parts], axis=2)
+            values[status == 0] = 0  # what is left there is stale
         return values.reshape(len(values) * model.group, *values.shape[2:])[: model.members]
 
     def __setitem__(self, key: Key, values: Floats) -> None:
@@ -68,15 +69,17 @@ class State:
         if key.name in model.state.fields:
             model.state.write(self.engine.states[key.horizon], key.name, values)
             return
-        queue, first = self.engine.queues[key.horizon], self._slots(key.horizon)[0]
-        before_wrap = min(values.shape[2], queue.shape[2] - first)
-        model.slot.write(queue[:, :, first : first + before_wrap], key.name, values[:, :, :before_wrap])
-        model.slot.write(queue[:, :, : values.shape[2] - before_wrap], key.name, values[:, :, before_wrap:])
+        older, newer = self._pending(key.horizon)
+        model.slot.write(older, key.name, values[:, :, : older.shape[2]])
+        model.slot.write(newer, key.name, values[:, :, older.shape[2] :])
 
     def of_member(self, h: int, member: int) -> Floats:
         """A view of one model's state."""
         return self.engine.states[h][member // self.model.group, member % self.model.group, :]
 
-    def _slots(self, h: int) -> Integers:
-        clock = self.engine.position[0]
-        return np.asarray(np.arange(clock - self.model.delays[h], clock) % self.engine.queues[h].shape[2])
+    def _pending(self, h: int) -> tuple[Floats, Floats]:
+        """The slots that await their outcomes, in two parts since the ring may wrap around."""
+        queue, delay = self.engine.queues[h], self.model.delays[h]
+        first = (self.engine.position[0] - delay) % queue.shape[2]
+        older = queue[:, :, first : first + delay]
+        return older, queue[:, :, : delay - older.shape[2]]

@@ -24,14 +24,14 @@ cdef struct Rules:
     double largest_node_error  # ... and then each node is held to this many of its usual errors
     double patience, changed_decay  # so many such rows on end are a lasting change, and the past fades at this rate
     double wild, recurrence  # each return of a surprise this large multiplies the one that counts in full by this
-    double smallest_surprise  # a row below this suggests that the first rows were wild
+    double smallest_surprise  # a row below this suggests that the past was wild, the more so the shorter that is
     double size_floor, largest_size  # of a forecast's size over its usual one
 
 
 cdef struct State:
     Py_ssize_t mse, size, rows  # `size` is the mean squared base forecast
     Py_ssize_t node_weights, latest_variances
-    Py_ssize_t rows_seen, streak, peak, tolerance
+    Py_ssize_t rows_seen, streak, calm, peak, tolerance  # `rows_seen` counts from the last lasting change
 
 
 @cython.final
@@ -120,6 +120,8 @@ cdef class Guard(Stage):
         cdef double* tolerance = state + self.at.tolerance
         cdef double* peak = state + self.at.peak
         cdef double* streak = state + self.at.streak
+        cdef double* calm = state + self.at.calm
+        cdef double* rows_seen = state + self.at.rows_seen
         cdef double limit = rule.largest_surprise * tolerance[0]
         tick.notes.weight, tick.notes.decay = rule.largest_surprise / surprise if surprise > limit else 1, 1
         # One reading's echoes in later forecasts are mostly smaller than it, and earn no tolerance.
@@ -127,11 +129,13 @@ cdef class Guard(Stage):
             tolerance[0] *= rule.recurrence
         streak[0] = streak[0] + 1 if surprise > limit else 0
         peak[0], tolerance[0] = max(rule.forgetting * peak[0], surprise), max(rule.forgetting * tolerance[0], 1)
+        calm[0] = calm[0] + 1 if 0 < surprise < rule.smallest_surprise else 0
+        if calm[0]:
+            tick.notes.decay = pow(surprise / rule.smallest_surprise, 1 / max(rows_seen[0] - calm[0], 1))
+            return
         if streak[0] > rule.patience + tick.notes.pending:
             tick.notes.decay = rule.changed_decay
-        elif 0 < surprise < rule.smallest_surprise:
-            tick.notes.decay = pow(surprise / rule.smallest_surprise, 1 / max(state[self.at.rows_seen], 1))
-        state[self.at.rows_seen] += 1
+        rows_seen[0] = tick.notes.decay * rows_seen[0] + 1
 
     cdef inline void give_variances(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         """The size-aware variance is D times the square of the forecast's size over its usual one."""

@@ -24,7 +24,7 @@ def optional(module: str, extra: str) -> ModuleType:
 
 def frame_of(columns: Mapping[str, Any], backend: str) -> Any:
     """A pandas, Polars or Arrow table of flattened arrays."""
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     library = optional(one_of("backend", backend, ("pandas", "polars", "pyarrow")), "frames")
     flat = {name: np.ravel(values) for name, values in columns.items()}

@@ -1,14 +1,15 @@
 """Leaves summed to every node, across series and across time."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from cohercast._checks import Floats, Integers, refuse_dense
+from cohercast._checks import Floats, Integers, one_of, refuse_dense
 from cohercast.frames.clocks import local
-from cohercast.frames.columns import ID, PANEL_LIMIT, TARGET, TIME, Frame, encode
+from cohercast.frames.columns import ID, PANEL_LIMIT, TARGET, TIME, Frame, encode, shorten
 from cohercast.frames.steps import DAY
 from cohercast.frames.timeline import Timeline
 from cohercast.hierarchy import Hierarchy
@@ -30,7 +31,7 @@ def panels(
 
 
 def aggregate(
-    frame: Any, levels: Iterable[str | Sequence[str]], columns: Sequence[str] = (TARGET,)
+    frame: Any, levels: Iterable[str | Sequence[str]], columns: Sequence[str] = (TARGET,), missing: str | None = None
 ) -> tuple[Any, Hierarchy]:
     """Every node's series, and their hierarchy, from the leaves' rows.
 
@@ -38,23 +39,49 @@ def aggregate(
     ----------
     frame : data frame with key columns, ``ds`` and `columns`
     levels : list of lists of key columns, as for `Hierarchy.from_keys`
+    missing : "zero" or "gap", optional
+        What a leaf is at a time for which it has no row. By default it adds nothing before its first row, and is
+        a gap after that, with a warning. With "gap", it is one before its first row too.
 
     Returns
     -------
     A long frame of ``unique_id``, ``ds`` and `columns`, and the hierarchy, which serves wherever an
-    ``S_df`` does. Where a leaf has no value, its ancestors are missing rather than partial sums.
+    ``S_df`` does. Where a leaf has a gap, its ancestors are missing rather than partial sums.
     """
     rows, (groups, keys) = Frame.of(frame, "frame"), level_columns(levels)
     leaves = np.zeros(len(rows.table), np.int64)
-    for coded in map(rows.coded, keys):  # numbered by first appearance, as from_keys numbers them
+    for coded in (encode(rows.array(key)) for key in keys):  # numbered by first appearance, as from_keys numbers them
         leaves = encode(pa.array(leaves * len(coded.distinct) + coded.codes)).codes.astype(np.int64)
-    hierarchy, times = Hierarchy.from_keys(rows.table.to_native(), groups), rows.times(TIME)
+    firsts, times = np.unique(leaves, return_index=True)[1], rows.times(TIME)
+    hierarchy = Hierarchy.from_keys({key: rows.array(key).take(firsts).to_pylist() for key in keys}, groups)
     order = np.argsort(times.stamps)
-    arrays = panels(rows, columns, np.argsort(order)[times.coded.codes], leaves, [*keys, TIME])
+    ticks, columns = np.argsort(order)[times.coded.codes], [columns] if isinstance(columns, str) else columns
+    arrays = panels(rows, columns, ticks, leaves, [*keys, TIME])
+    absent = np.ones((len(order), len(firsts)), bool)
+    absent[ticks, leaves] = False
+    nothing, unborn = absent, None
+    if missing is None:
+        nothing = np.logical_and.accumulate(absent)
+        if nothing.any():
+            unborn = hierarchy.aggregate(~nothing) == 0
+        if (gaps := absent & ~nothing).any():
+            who = shorten([hierarchy.leaves[j] for j in np.flatnonzero(gaps.any(axis=0))])
+            warnings.warn(
+                f"{gaps.sum():,} rows of {who} are absent, from {times.coded.distinct[order[gaps.any(axis=1).argmax()]]} "
+                'on, so the sums above them are missing there; give missing="zero" if no row means 0, or "gap" if not',
+                stacklevel=2,
+            )
+    elif one_of("missing", missing, ("zero", "gap")) == "gap":
+        nothing = np.zeros_like(absent)
     node, tick = np.divmod(np.arange(len(hierarchy.nodes) * len(order)), len(order))
     table = {ID: pa.array(hierarchy.nodes).take(node), TIME: times.coded.distinct.take(order[tick])}
-    table |= {name: _nullable(hierarchy.aggregate(array).T) for name, array in zip(columns, arrays, strict=True)}
-    return rows.alike(pa.table(table)), hierarchy
+    for name, array in zip(columns, arrays, strict=True):
+        array[nothing] = 0
+        sums = hierarchy.aggregate(array)
+        if unborn is not None:
+            sums[unborn] = np.nan
+        table[name] = _nullable(sums.T)
+    return rows.as_given(rows.alike(pa.table(table))), hierarchy
 
 
 def aggregate_time(frame: Any, blocks: Hierarchy, columns: Sequence[str] = (TARGET,), freq: Any = None) -> Any:
@@ -84,7 +111,7 @@ def aggregate_time(frame: Any, blocks: Hierarchy, columns: Sequence[str] = (TARG
     ):
         whole = np.pad(array, ((0, -len(array) % period), (0, 0)), constant_values=np.nan)
         table[name] = _nullable(blocks.aggregate(whole.T.reshape(-1, periods, period))[series, cycle, node])
-    return rows.alike(pa.table(table))
+    return rows.as_given(rows.alike(pa.table(table)))
 
 
 def _require_one_offset(timeline: Timeline, period: int) -> None:

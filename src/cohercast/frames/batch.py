@@ -11,6 +11,7 @@ from cohercast.frames import aligned, hierarchies
 from cohercast.frames.aligned import Aligned, Stretch
 from cohercast.frames.columns import TARGET, TIME, Frame, plain_times, quantile_suffixes
 from cohercast.frames.completion import with_all_nodes
+from cohercast.frames.fitted import in_sample
 from cohercast.frames.layout import Layout
 from cohercast.frames.timeline import Timeline
 from cohercast.hierarchy import Hierarchy
@@ -67,14 +68,16 @@ def reconcile(
     past, hierarchy = None if fitted is None else Frame.of(fitted, "fitted"), hierarchies.hierarchy(S_df, tags)
     several = isinstance(method, list | tuple) and bool(method) and all(isinstance(name, str) for name in method)
     methods: list[Any] = list(method) if several else [method]
-    frame = with_all_nodes(Frame.of(frame, "frame"), hierarchy)
-    chosen = frame.models(models)  # before any method's columns are among them
+    given = Frame.of(frame, "frame")
+    if models is None and given.pandas and given.pandas.keys and TARGET in given.names and not given.roles.models:
+        models = [TARGET]  # sktime names forecasts after their variable
+    frame, chosen = with_all_nodes(given, hierarchy), given.models(models)  # before any method's columns are among them
     for name in methods:
         kept = None if several and "middle_out" in methods and name != "middle_out" else middle_level
         own = options | {"middle_level": kept, "freq": freq}
         rows = Frame.of(frame, "frame")
         frame = with_results(rows, parts(rows, hierarchy, name, past, chosen, own), quantile_suffixes(level, quantiles))
-    return frame
+    return given.as_given(frame)
 
 
 class Part(NamedTuple):
@@ -93,6 +96,7 @@ def parts(
     models: Sequence[str] | None,
     options: dict[str, Any],
 ) -> Iterator[Part]:
+    fitted = fitted and in_sample(fitted)
     if hierarchy.period == 1:
         yield Part(None, slice(None), Reconciled(frame, hierarchy, method, fitted, models, options))
         return
@@ -161,7 +165,7 @@ class Reconciled:
         """(mean, variance) for all cutoffs, each fitted on what was known by then."""
         method, past, base = self._method, self._past, self._base(model)
         stated = self._ahead.stated_variance(model) if with_variance else None
-        if past is not None and model in past.frame.names:
+        if past is not None and model in past.frame.names and model != TARGET:
             residuals = past.actual - past.values(model)
             if with_variance:
                 return self._with_residuals(base, residuals, stated, past)

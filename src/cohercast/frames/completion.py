@@ -1,6 +1,6 @@
 """Rows for the nodes that a frame of forecasts leaves out."""
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 
@@ -31,5 +31,4 @@ def with_all_nodes(frame: Frame, hierarchy: Hierarchy) -> Frame:
         table = table.with_columns(nw.col(ID).cast(nw.String))
     added = nw.maybe_reset_index(table.select(keys)[example[row]]).with_columns(nw.maybe_reset_index(ids))
     whole = nw.maybe_reset_index(nw.concat([table, added], how="diagonal"))
-    lines = None if frame.lines is None else np.asarray(frame.lines)[np.r_[: len(table), example[row]]]
-    return Frame(whole.to_native(), frame.source, lines)
+    return frame.derived(whole, np.r_[: len(table), example[row]])

@@ -1,38 +1,69 @@
 """A `Hierarchy` from Nixtla's `S_df` and `tags`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
 
-from cohercast.frames.columns import ID, Frame
+from cohercast.frames import keyed, roles
+from cohercast.frames.columns import BLOCK, ID, TIME, Frame
 from cohercast.hierarchy import Hierarchy
+from cohercast.hierarchy.structure import Structure
 
 Tags = Mapping[str, Iterable[Any]] | None
+LEVEL = "level"
 _BLOCK_VALUES = 2**22
 
 
 def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
     """The hierarchy of a summing matrix with a ``unique_id`` column and one column a leaf, in any order.
 
-    `tags` maps each level to its ids; without it, levels follow from the structure. A `Hierarchy` is returned as it is.
+    `tags` maps each level to its ids. Without it, levels come from a column ``level``, or else from the structure.
+    `S_df` may also be hierarchicalforecast's sparse or temporal matrix, or a frame with an index like sktime's.
+    A `Hierarchy` is returned as it is.
     """
     if isinstance(S_df, Hierarchy):
         return S_df
+    levels: Any = None if tags is None else {level: list(map(str, members)) for level, members in tags.items()}
+    if hasattr(S_df, "row_labels"):
+        ids, leaves = ([str(name) for name in names] for names in (S_df.row_labels, S_df.col_labels))
+        matrix = scipy.sparse.csr_array(S_df.to_csr())
+        return _of_matrix(matrix, ids, leaves, levels, S_df.id_col == BLOCK, lambda row: f"S_df, row {row}")
+    if nw.dependencies.is_pandas_dataframe(S_df) and S_df.index.names == [None] and {ID, BLOCK}.isdisjoint(S_df.columns):
+        S_df = S_df.rename_axis(ID) if S_df.columns.isin(S_df.index).any() else S_df
     frame = Frame.of(S_df, "S_df")
-    coded = frame.coded(ID)
-    frame.refuse_repeats(coded.codes.astype(np.intp), len(coded.distinct), [ID])
+    if frame.pandas and frame.pandas.keys and TIME in frame.names:
+        if tags is not None:
+            raise ValueError("the index of S_df gives the levels; leave tags out")
+        return keyed.hierarchy(frame.pandas.keys, frame.pandas.nodes)
+    key = BLOCK if BLOCK in frame.names else ID
+    coded = frame.coded(key)
+    frame.refuse_repeats(coded.codes.astype(np.intp), len(coded.distinct), [key])
     ids = [str(name) for name in coded.distinct.to_pylist()]
-    columns = [name for name, dtype in frame.table.schema.items() if name != ID and dtype != nw.String]
+    others = {key, *(frame.pandas.keys if frame.pandas else ())}
+    if LEVEL in frame.names and LEVEL not in ids:
+        others.add(LEVEL)
+        if levels is None:
+            levels, labels = {}, frame.coded(LEVEL)
+            for name, label in zip(ids, labels.distinct.take(labels.codes).to_pylist(), strict=True):
+                levels.setdefault(int(label) if isinstance(label, float) else label, []).append(name)
+    known, labels_only = set(ids), (nw.String, nw.Categorical, nw.Enum)
+    columns = [
+        name
+        for name, dtype in frame.table.schema.items()
+        if name not in others
+        and (str(name) in known or (dtype not in labels_only and not roles.SAVED_INDEX.fullmatch(str(name))))
+    ]
     leaves, step = [str(name) for name in columns], max(1, _BLOCK_VALUES // len(ids))
     if not columns:
         raise ValueError(f"{frame.source} needs one column for each leaf")
     blocks = []
     for names in (columns[first : first + step] for first in range(0, len(columns), step)):
         block = (
-            frame.table.drop(ID) if len(names) == len(frame.names) - 1 else frame.table.select(nw.col(*names))
+            frame.table.drop(key) if len(names) == len(frame.names) - 1 else frame.table.select(nw.col(*names))
         ).to_numpy()
         if block.dtype.kind not in "fiub" or not np.isfinite(block).all():
             block = np.column_stack([frame.numbers(name) for name in names])
@@ -40,18 +71,26 @@ def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
                 raise ValueError(f"{frame.place(names[column], row)} is empty; write 0 where a node lacks a leaf")
         blocks.append(scipy.sparse.csr_array(block))
     matrix = scipy.sparse.hstack(blocks, format="csr")
+    return _of_matrix(matrix, ids, leaves, levels, key == BLOCK, partial(frame.place, key))
 
+
+def _of_matrix(
+    matrix: Any, ids: list[str], leaves: list[str], levels: Any, temporal: bool, place: Callable[[int], str]
+) -> Hierarchy:
+    if temporal:  # the leaves are named like month-1 to month-12, and must be in that order
+        order = sorted(range(len(leaves)), key=lambda j: (len(leaves[j]), leaves[j]))
+        matrix, leaves = matrix[:, order], [leaves[j] for j in order]
     leaf_of = {leaf: j for j, leaf in enumerate(leaves)}
     own = np.array([leaf_of.get(str(name), -1) for name in ids])
     rows = np.flatnonzero(own >= 0)
     wrong = matrix[rows] - scipy.sparse.eye_array(len(leaves), format="csr")[own[rows]]
-    for row in rows[wrong.nonzero()[0]]:
-        raise ValueError(f"{frame.place(ID, row)}: the leaf {ids[row]!r} must have 1 in its own column and 0 elsewhere")
+    if len(faulty := rows[wrong.nonzero()[0]]):
+        raise ValueError(f"{place(faulty[0])}: the leaf {ids[faulty[0]]!r} must have 1 in its own column and 0 elsewhere")
     aggregates = np.flatnonzero(own < 0)
     if not len(aggregates):
-        raise ValueError(f"{frame.source} has no aggregates: every row is a leaf")
-    levels = None if tags is None else {level: list(map(str, members)) for level, members in tags.items()}
-    return Hierarchy.from_matrix(matrix[aggregates], [*(ids[i] for i in aggregates), *leaves], levels)
+        raise ValueError(f"{place(0)} and every other row is a leaf, so there are no aggregates")
+    h = Hierarchy.from_matrix(matrix[aggregates], [*(ids[i] for i in aggregates), *leaves], levels)
+    return Hierarchy(Structure(h.aggregation_matrix, h.nodes, h.level_labels, len(leaves))) if temporal else h
 
 
 def same_sums(first: Hierarchy, second: Hierarchy) -> bool:

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from cohercast._checks import Integers
-from cohercast.frames.columns import CUTOFF, ID, TIME, Frame, Times, encode
+from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, Times, encode
+from cohercast.frames.roles import NODE as NODE
 from cohercast.frames.timeline import Timeline
 from cohercast.hierarchy import Hierarchy
 
-NODE = "node"
 
 
 class Named(NamedTuple):
@@ -107,9 +107,10 @@ class Layout:
             }
         )
         if CUTOFF in frame.names:
-            table = table.append_column(CUTOFF, frame.column(CUTOFF).to_arrow())
+            cutoffs = frame.coded(CUTOFF)
+            table = table.append_column(CUTOFF, cutoffs.distinct.take(cutoffs.codes))
         for name, dtype in frame.table.schema.items():
-            if dtype.is_numeric() and name not in (*table.column_names, NODE):
+            if name in (TARGET, *frame.value_columns) or (dtype.is_numeric() and name not in (ID, TIME, CUTOFF, NODE)):
                 table = table.append_column(str(name), pa.array(frame.numbers(name)))
         if not self.by_series:
             yield None, Frame(table, frame.source, frame.lines), np.arange(len(table))

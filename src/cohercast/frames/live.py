@@ -132,7 +132,7 @@ class Reconciler:
         self.memory, self.remarks = update.memory, update.losses + update.remarks
         for loss in update.losses:
             warnings.warn(loss, stacklevel=2)
-        return update.result
+        return None if new is None else new.as_given(update.result)
 
     def reconciler(self, model: str, series: str | None = None, lead: int | None = None) -> OnlineReconciler:
         """A copy of a model's `OnlineReconciler` at the latest cutoff, for its `weights` and `tuning`.

@@ -9,6 +9,7 @@ import pyarrow as pa
 from cohercast._checks import Floats, Integers, refuse_dense, whole_number
 from cohercast.frames import panel, scored
 from cohercast.frames.columns import ID, PANEL_LIMIT, TARGET, TIME, Frame
+from cohercast.frames.roles import is_bound
 from cohercast.frames.timeline import Timeline
 from cohercast.frames.windows import Windows
 
@@ -133,7 +134,8 @@ def by_prefix(
 ) -> tuple[dict[str, str], dict[str, list[str]]]:
     """The columns for `of_wide`, from how the names of the actual values and of each model's forecasts start."""
     others = tuple(prefix for prefix in forecasts if not actual.startswith(prefix))
-    columns = [name for name in frame.models(None, required=False) + [TARGET] * (TARGET in frame.names) if name != time]
+    columns = [name for name in frame.value_columns if name != time and not is_bound(name)]
+    columns += [TARGET] * (TARGET in frame.names)
     names = sorted(name[len(actual) :] for name in columns if name.startswith(actual) and not name.startswith(others))
     if not names:
         raise ValueError(f"{frame.source} has no column of numbers" + f" that starts with {actual!r}" * bool(actual))

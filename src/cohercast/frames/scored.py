@@ -1,6 +1,5 @@
 """Which series, models and quantiles of a frame are scored."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +11,8 @@ from cohercast.evaluation.metrics import shared_levels
 from cohercast.evaluation.tally import numbered
 from cohercast.frames.columns import CUTOFF, ID, PANEL_LIMIT, TARGET, TIME, Frame, quantile_suffixes
 from cohercast.frames.panel import Cut
-from cohercast.predictability.results import SOLE_MODEL
 
-MODEL_COLUMNS = ("model", "model_id")  # of a frame that has rows for each model, in place of columns
+MODEL_COLUMNS = ("model", "model_id", ".model")  # of a frame that has rows for each model, in place of columns
 
 
 def sorted_series(frame: Frame) -> tuple[Any, Integers]:
@@ -29,27 +27,16 @@ def cuts(
 ) -> tuple[dict[str, Cut], dict[str, dict[float, Cut]]]:
     """Each model's point forecasts, and its quantiles at the levels that the models share."""
     columns = _columns(frame, chosen)
-    given = {model: {round(q, 12): name for q, name in own.items() if q is not None} for model, own in columns.items()}
+    given = {model: {q: name for q, name in own.items() if q is not None} for model, own in columns.items()}
     levels = shared_levels(given)
-    forecasts = {model: cut(own[None] if None in own else own[0.5]) for model, own in columns.items()}
+    forecasts = {model: cut(own[None]) for model, own in columns.items()}
     return forecasts, {model: {q: cut(own[q]) for q in levels} for model, own in given.items() if own}
 
 
 def _columns(frame: Frame, chosen: Sequence[str] | None) -> dict[str, dict[float | None, str]]:
     """Each model's columns by their quantile, which is None for the point forecast."""
-    bounds: dict[str, dict[float | None, str]] = {}
-    for name in map(str, frame.names):
-        if found := re.fullmatch(r"(.+)-(lo|hi|q)-(\d+\.?\d*)", name):
-            share = float(found[3]) / 100
-            level = {"q": share, "lo": 0.5 - share / 2, "hi": 0.5 + share / 2}[found[2]]
-            bounds.setdefault(found[1], {})[level] = name
-        elif re.fullmatch(r"q0\.\d+", name):
-            bounds.setdefault(SOLE_MODEL, {})[float(name[1:])] = name
-    taken = {name for own in bounds.values() for name in own.values()}
-    medians = {model: own for model, own in bounds.items() if 0.5 in own and model not in frame.names}
-    models = [name for name in frame.models(chosen, required=False) if name not in taken]
-    models += list(medians) if chosen is None else []
-    return {str(model): medians.get(model) or {None: model} | bounds.get(model, {}) for model in models}
+    models = map(frame.roles.model, frame.models(chosen, required=False))
+    return {name: {None: point, **quantiles} for name, point, quantiles in models}
 
 
 def column_name(model: str, quantile: float | None) -> str:

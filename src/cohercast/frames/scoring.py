@@ -39,7 +39,7 @@ def score(
     """
     rows = Frame.of(frame, "frame")
     windows = windows_of(rows, series, models, horizon, stride, None, freq)
-    return rows.alike(pa.concat_tables(windows.table(chunk, options) for chunk in windows.chunks()))
+    return rows.as_given(rows.alike(pa.concat_tables(windows.table(chunk, options) for chunk in windows.chunks())))
 
 
 def summarize(

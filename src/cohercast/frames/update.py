@@ -9,6 +9,7 @@ import numpy as np
 from cohercast._checks import Floats, Integers
 from cohercast.frames import history, output, overrides
 from cohercast.frames.columns import CUTOFF, TARGET, TIME, WHOLE, Frame, shorten
+from cohercast.frames.fitted import in_sample
 from cohercast.frames.intake import Intake, Timing
 from cohercast.frames.memory import BEFORE_ALL, Key, Memory, Panel
 from cohercast.frames.replay import Piece, Replay
@@ -77,7 +78,7 @@ class Update:
         replay = Replay(self.memory, options.settings)
         plan = replay.plan()
         if fitted is not None:
-            self._warm_start(fitted, intake, plan)
+            self._warm_start(in_sample(fitted), intake, plan)
             replay = Replay(self.memory, options.settings)
         results = self._replay(replay, plan, intake, fixed, watch, pieces)
         self.result, written = output.filled(intake, self.memory, results, self.losses, self.remarks)

@@ -81,7 +81,7 @@ def from_keys(frame: Any, levels: Iterable[str | Sequence[str]]) -> Structure:
 
 def _leaf_keys(frame: Any, columns: Sequence[str]) -> tuple[dict[str, Column], int]:
     """The distinct combinations of these columns that occur, in order of first appearance, and their number."""
-    import narwhals as nw
+    import narwhals.stable.v2 as nw
 
     table = frame if isinstance(frame, Mapping) else nw.from_native(frame, eager_only=True)
     present = list(table if isinstance(table, Mapping) else table.columns)

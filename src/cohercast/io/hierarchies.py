@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 
 from cohercast.frames.hierarchies import hierarchy
 from cohercast.hierarchy import Hierarchy

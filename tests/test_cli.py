@@ -141,9 +141,9 @@ def test_names_stay_text_in_reports_and_csv(run, tmp_path):
 
 
 def test_a_missing_extra_says_what_to_install(run, monkeypatch):
-    wide().to_csv("in.csv")
-    monkeypatch.setitem(sys.modules, "duckdb", None)
-    assert 'pip install ".[cli]"' in run("score in.csv --horizon 24", 2)
+    wide().to_excel("in.xlsx")
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    assert 'pip install ".[cli]"' in run("score in.xlsx --horizon 24", 2)
 
 
 def test_demo_and_version(run):

@@ -67,17 +67,12 @@ def test_a_closed_pipe_gives_its_usual_status_and_saves_no_state(command):
 
 
 def test_ctrl_c_inside_the_csv_reader_gives_its_usual_status(command, monkeypatch):
-    def interrupted_query(*_):
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
-        with reading._connection() as connection:
-            connection.sql("select sum(hash(range)) from range(400000000)").fetchall()
-
-    monkeypatch.setattr(reading, "_under_header", interrupted_query)
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    monkeypatch.setattr(reading, "_under_header", lambda *_: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         assert main(command) == 128 + signal.SIGINT
     finally:
-        signal.signal(signal.SIGALRM, before)
+        signal.signal(signal.SIGINT, before)
 
 
 def test_progress_shows_on_a_terminal_and_nowhere_else(command):

@@ -157,7 +157,7 @@ def test_aggregating_aligns_by_time_and_keeps_keys_apart(kind):
     frame = pd.DataFrame({"shop": ["01", "01", "1", "NA", "NA"], "ds": [2, 1, 2, 1, 2], "y": [1.0, 2, 4, 8, 16]})
     result, h = cc.frames.aggregate(KINDS[kind](frame), [["shop"]])
     assert h.nodes == ("total", "01", "1", "NA")
-    assert_array_equal(as_pandas(result)["y"], [np.nan, 21, 2, 1, np.nan, 4, 8, 16])
+    assert_array_equal(as_pandas(result)["y"], [10, 21, 2, 1, np.nan, 4, 8, 16])
 
 
 def test_blocks_with_gaps_or_cut_short_are_never_summed_as_whole():

@@ -109,7 +109,12 @@ sales["ds"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")
 
 @pytest.fixture(scope="module")
 def nixtla(wheel, tmp_path_factory):
-    return Environment(tmp_path_factory.mktemp("nixtla"), f"{wheel}[frames]", "statsforecast", "hierarchicalforecast")
+    libraries = ("statsforecast", "hierarchicalforecast", "mlforecast", "sktime", "darts", "pytest")
+    return Environment(tmp_path_factory.mktemp("nixtla"), f"{wheel}[frames]", *libraries)
+
+
+def test_frames_of_other_libraries(nixtla):
+    nixtla.python("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", ROOT / "tests/other_libraries.py")
 
 
 def test_real_statsforecast_output_goes_through_the_readmes_lines(nixtla):

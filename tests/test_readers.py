@@ -112,7 +112,6 @@ tables = st.lists(st.lists(names, max_size=4).map(",".join), max_size=6).map("\n
 def test_hierarchy_files(tmp_path_factory, named):
     path = tmp_path_factory.getbasetemp() / named[0]
     path.write_text(named[1])
-    reading._connection()  # imports are not the reader's memory
     if h := read_or_refuse(lambda path: hierarchies.read(path, reading.Dialect()), path):
         assert h.aggregate(np.ones(len(h.leaves))).shape == (len(h.nodes),)
 

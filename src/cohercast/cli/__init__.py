@@ -15,7 +15,11 @@ def main(arguments: list[str] | None = None) -> int:
         from cohercast.cli.commands import cli
 
         try:
-            return int(cli.main(arguments, "cohercast", standalone_mode=False) or 0)
+            remarks: list[str] = []  # held back, so that a mistake stays one line
+            status = int(cli.main(arguments, "cohercast", standalone_mode=False, obj=remarks) or 0)
+            for remark in remarks if not status else ():
+                print("cohercast:", remark, file=sys.stderr)
+            return status
         except click.ClickException as error:
             raise ValueError(error.format_message()) from None
         except click.Abort:

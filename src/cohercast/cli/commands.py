@@ -17,15 +17,14 @@ from cohercast.reconciliation.batch.methods import METHODS
 from cohercast.reconciliation.batch.proportions import RULES
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+_TABLE = click.Path(exists=True, allow_dash=True, path_type=Path)  # or a folder of Parquet files
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 
 def _file_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
-        click.option(
-            "--model", "models", multiple=True, help="A column of forecasts; repeatable. [default: every numeric one]"
-        ),
-        click.option("--id-column", help="The column of series' names, if not unique_id."),
+        click.option("--model", "models", multiple=True, help="A column of forecasts; repeatable. [default: all]"),
+        click.option("--id-column", multiple=True, help="The column of series' names, if not unique_id; or each key."),
         click.option("--time-column", help="The column of times, if not ds."),
         click.option("--target-column", help="The column of actual values, if not y."),
         click.option(
@@ -34,14 +33,21 @@ def _file_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--decimal", type=click.Choice([".", ","]), help="The decimal mark in CSV, where that is ambiguous."
         ),
-        click.option(
-            "--encoding", type=_encoding, metavar="NAME", default="utf-8", help="Of CSV files, such as cp1252."
-        ),
+        click.option("--separator", type=_separator, metavar="CHARACTER", help="Between CSV cells, or 'tab'."),
+        click.option("--encoding", type=_encoding, metavar="NAME", help="Of CSV files that are not UTF-8."),
+        click.option("--sheet", help="Of a workbook that has several."),
         click.option("--report", type=_OUTPUT, help="Write a self-contained HTML report."),
     ]
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def _separator(text: str) -> str:
+    mark = "\t" if text in ("tab", "\\t") else text
+    if len(mark) != 1 or not mark.isascii() or mark in '"\r\n':
+        raise ValueError(f"{text!r} is not one character that can separate cells")
+    return mark
 
 
 def _encoding(name: str) -> str:
@@ -96,8 +102,10 @@ def cli(context: click.Context) -> None:
 
 
 @cli.command()
-@click.argument("forecasts", type=_INPUT)
-@click.option("--hierarchy", type=_INPUT, help="A table of parent and child, a summing matrix, or JSON edges.")
+@click.argument("forecasts", type=_TABLE)
+@click.option(
+    "--hierarchy", type=_INPUT, help="A table of parent and child, a summing matrix, JSON edges, or a saved one."
+)
 @click.option("--blocks", callback=_blocks, help="Of time, for a table with a node column: 24,6,1 or mean:24,6,1.")
 @click.option("--output", "-o", type=_OUTPUT, help="CSV or Parquet, by its ending. [default: CSV on standard output]")
 @click.option("--method", type=click.Choice(["online", *METHODS]), default="online")
@@ -107,10 +115,11 @@ def cli(context: click.Context) -> None:
 @click.option("--quantile", "quantiles", type=float, multiple=True, help="Between 0 and 1, such as 0.1; repeatable.")
 @click.option("--nonnegative", is_flag=True, help="No negative forecasts.")
 @click.option("--fixed", multiple=True, help="A node that keeps its base forecasts; repeatable.")
+@click.option("--bounds", type=_INPUT, help="Batch: a table of unique_id, lower and upper.")
 @click.option("--overrides", type=_INPUT, help="Online: a table of unique_id, ds and values to hold, never learned.")
 @click.option("--state", type=_OUTPUT, help="Online: resume from this file if it exists, and save to it.")
 @click.option(
-    "--actuals", type=_INPUT, help="Online: a table of unique_id, ds and y, if FORECASTS lacks the newest values."
+    "--actuals", type=_TABLE, help="Online: a table of unique_id, ds and y, if FORECASTS lacks the newest values."
 )
 @click.option("--horizon", type=int, help="Online, without a cutoff column: ticks from making a forecast to its time.")
 @click.option("--lead", type=int, help="Online, for --blocks without a cutoff column: ticks left before a period.")
@@ -118,7 +127,7 @@ def cli(context: click.Context) -> None:
 @click.option("--forgetting", callback=_number_or_name, help="Online: a number up to 1. [default: auto]")
 @click.option("--strength", callback=_number_or_name, help="Online: pseudo-observations, or mint. [default: auto]")
 @click.option("--window", type=int, help="Online: learn from this many rows alone, for very large hierarchies.")
-@click.option("--fitted", type=_INPUT, help="A table of unique_id, ds, y and each model's fitted values.")
+@click.option("--fitted", type=_TABLE, help="A table of unique_id, ds, y and each model's fitted values.")
 @click.option("--freq", help="The step of time, such as 15min, D, B or MS. [default: as the times show]")
 @click.option("--proportions", type=click.Choice(RULES), help="For top_down and middle_out.")
 @click.option("--middle-level", help="The level that middle_out keeps.")
@@ -131,12 +140,12 @@ def reconcile(**options: Any) -> None:
 
 
 @cli.command()
-@click.argument("sources", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.argument("sources", nargs=-1, required=True, type=_TABLE)
 @click.option("--horizon", type=int, help="Without a cutoff column: ticks in each history and future.")
 @click.option("--freq", help="The step of time, such as 15min, D, B or MS. [default: as the times show]")
 @click.option("--stride", type=int, default=1, help="Without a cutoff column: ticks between origins.")
 @click.option(
-    "--series", type=_INPUT, multiple=True, help="A table of the series, for histories; once, or once for each file."
+    "--series", type=_TABLE, multiple=True, help="A table of the series, for histories; once, or once for each file."
 )
 @click.option("--season", type=int, help="Ticks in a cycle. [default: as the calendar shows]")
 @click.option("--difficulty", type=click.Choice(["reference", "scp"]), default="reference", help="What gives strata.")

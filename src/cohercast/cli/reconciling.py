@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import click
+
 import cohercast as cc
 from cohercast.cli import online, shared
 from cohercast.frames import batch
@@ -11,15 +13,18 @@ from cohercast.frames.completion import with_all_nodes
 from cohercast.io import hierarchies, reading
 
 _ONLINE = ("state", "actuals", "overrides", "horizon", "lead", "reach", "forgetting", "strength", "window")
-_BATCH = ("proportions", "middle_level")
+_BATCH = ("proportions", "middle_level", "bounds")
 
 
 def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, method: str, **options: Any) -> None:
-    dialect, output, report = shared.take_dialect(options), options.pop("output"), options.pop("report")
+    output, report = options.pop("output"), options.pop("report")
     paths = {name: options[name] for name in ("actuals", "fitted", "overrides")}
-    shared.check_outputs([forecasts, hierarchy, *paths.values()], [output, options["state"], report])
+    inputs = [forecasts, hierarchy, options["bounds"], *paths.values()]
+    dialect = shared.take_dialect(options, inputs)
+    shared.check_outputs(inputs, [output, options["state"], report])
     shared.require_ending(output, ".csv", ".parquet")
-    pages = cc.report if report else None
+    if report:
+        _ = cc.report  # fails now if its extra is not installed
     if method == "online":
         others = {name: options.pop(name) for name in _BATCH}
         shared.refuse_options("is for the batch methods; choose one with --method", **others)
@@ -34,10 +39,20 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
             if path is not None:
                 given[name] = reading.read(path, dialect)
                 bar.update(1)
+    if "bounds" in given:
+        given["bounds"] = hierarchies.read_bounds(given["bounds"], dialect, structure)
+    frame = given["forecasts"]
     if method == "online":
         online.run(structure, output, report, **given)
-        return
+    else:
+        _in_batch(structure, method, output, report, given)
+    if "models" not in given:
+        click.get_current_context().obj.append(shared.columns_used(frame, "models", frame.roles.models))
 
+
+def _in_batch(
+    structure: cc.Hierarchy, method: str, output: Path | None, report: Path | None, given: dict[str, Any]
+) -> None:
     frame, past, models = given.pop("forecasts"), given.pop("fitted", None), given.pop("models", None)
     levels, quantiles = given.pop("levels", None), given.pop("quantiles", None)
     suffixes = quantile_suffixes(levels or (shared.LEVELS if past and not quantiles else None), quantiles)
@@ -46,7 +61,7 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
     with shared.progress(len(parts), "Reconciling", parts) as counted:
         table = batch.with_results(frame, counted, suffixes)
     shared.write_table(table, output)
-    if pages:
+    if report:
         shown = {
             ", ".join(filter(None, (model, part.series))): (part.reconciled, model)
             for part in parts[: shared.MOST_SERIES]
@@ -54,4 +69,4 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
         }
         results = {name: each.of_model(model) for name, (each, model) in shown.items()}
         times = {name: each.times() for name, (each, _) in shown.items()}
-        shared.write_page(report, pages.reconciliation_page(results, times=times))
+        shared.write_page(report, cc.report.reconciliation_page(results, times=times))

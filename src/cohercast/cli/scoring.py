@@ -33,8 +33,9 @@ def run(
     """What is left in `options`, once the sources have taken theirs, goes to `cohercast.score`."""
     shared.check_outputs([*sources, *options["series"]], [json_path, instances, report])
     shared.require_ending(instances, ".parquet")
-    pages, dialect = cc.report if report else None, shared.take_dialect(options)
-    tasks = Sources(dialect, **{field.name: options.pop(field.name) for field in fields(Sources)[1:]}).tasks(sources)
+    pages, dialect = cc.report if report else None, shared.take_dialect(options, [*sources, *options["series"]])
+    reader = Sources(dialect, **{field.name: options.pop(field.name) for field in fields(Sources)[1:] if field.init})
+    tasks = reader.tasks(sources)
     if instances is not None:
         first = next(tasks)
         if isinstance(first[1], cc.Summary) or next(tasks, None):
@@ -47,6 +48,7 @@ def run(
                 task = task.summary(_chunks(task, name, instances, options, stack), difficulty, 5, options)
         summaries[name] = task
 
+    click.get_current_context().obj.extend(dict.fromkeys(reader.remarks))
     if len(summaries) == 1 and baseline is None and metric is None:
         click.echo(summary := summaries[name])
         if json_path is not None:

@@ -8,18 +8,55 @@ from typing import Any
 import click
 
 from cohercast._files import replacing
-from cohercast.frames.columns import ID, TARGET, TIME
+from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, shorten
+from cohercast.frames.tslib import PREDICTED
 from cohercast.io import writing
-from cohercast.io.reading import Dialect
+from cohercast.io.reading import FEATHER, PARQUET, STANDARD_INPUT, WORKBOOK, Dialect
 
 LEVELS = (80, 95)  # of the intervals, unless others are asked for
 MOST_SERIES = 12  # in a report on a purely temporal hierarchy
 
 
-def take_dialect(options: dict[str, Any]) -> Dialect:
-    given = {options.pop(f"{role}_column"): name for role, name in (("id", ID), ("time", TIME), ("target", TARGET))}
-    names = {column: name for column, name in given.items() if column}
-    return Dialect(options.pop("encoding"), options.pop("decimal"), options.pop("date_format"), names)
+def take_dialect(options: dict[str, Any], inputs: Iterable[Path | None]) -> Dialect:
+    """An option that suits none of the inputs is refused."""
+    ids = options.pop("id_column")
+    columns = {
+        "id_column": ids,
+        "time_column": options.pop("time_column"),
+        "target_column": options.pop("target_column"),
+    }
+    of_csv = {name: options.pop(name) for name in ("encoding", "decimal", "separator")}
+    date_format, sheet, paths = options.pop("date_format"), options.pop("sheet"), list(filter(None, inputs))
+    tables = [path for path in paths if path.suffix.lower() != ".json" and not (path / PREDICTED).exists()]
+    endings = {path.suffix.lower() for path in tables}
+    if paths.count(STANDARD_INPUT) > 1:
+        raise ValueError("standard input can be read only once; give - for one file")
+    if not tables:
+        refuse_options("is for tables, and none is given", **columns, date_format=date_format)
+    if endings <= {*PARQUET, *FEATHER, *WORKBOOK}:
+        refuse_options("is for CSV files, and none is given", **of_csv)
+    if not endings & {*WORKBOOK, ""}:
+        refuse_options("is for workbooks, and none is given", sheet=sheet)
+    given = {ID: ids[0] if len(ids) == 1 else None, TIME: columns["time_column"], TARGET: columns["target_column"]}
+    return Dialect(
+        of_csv["encoding"] or "utf-8",
+        of_csv["decimal"],
+        date_format,
+        {column: name for name, column in given.items() if column},
+        keys=ids if len(ids) > 1 else (),
+        separator=of_csv["separator"],
+        sheet=sheet,
+    )
+
+
+def columns_used(frame: Frame, what: str, used: Iterable[Any]) -> str:
+    """For the log, where the columns were chosen by their names and contents."""
+    used = list(used)
+    bounds = [column for name in used for column in frame.roles.model(name).quantiles.values() if column != name]
+    known = {ID, TIME, CUTOFF, TARGET, *used, *bounds}
+    others = [name for name in frame.names if name not in known and not frame.column(name).dtype.is_temporal()]
+    parts = {what: used, "quantiles": bounds, "other columns": others}
+    return "; ".join(f"{label} {shorten(names)}" for label, names in parts.items() if names)
 
 
 def check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:

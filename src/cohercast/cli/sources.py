@@ -1,7 +1,7 @@
 """The tasks that `cohercast score` finds in its files and folders."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import narwhals.stable.v2 as nw
@@ -32,6 +32,7 @@ class Sources:
     models: Sequence[str]
     actual_prefix: str
     forecast_prefix: Sequence[str]
+    remarks: list[str] = field(default_factory=list, init=False)
 
     def tasks(self, paths: Sequence[Path]) -> Iterator[tuple[str, Windows | Summary]]:
         """A table or a saved result is one task. Result folders together are one, as is each target of hub files."""
@@ -40,6 +41,10 @@ class Sources:
             yield paths[0].name, tslib.of_folders(paths, self.stride, self.season)
             return
         paths = [file for path in paths for file in hubverse.files_in(path)]
+        if all(path.suffix.lower() == ".json" for path in paths):
+            self._refuse(
+                "is for tables, not saved results", "horizon", "series", "freq", "season", "models", *_PREFIXES
+            )
         if len(self.series) not in (0, 1, len(paths)):
             raise ValueError(f"give --series once, or once for each of the {len(paths)} files in their order")
         names = [path.name.removesuffix(".gz").rpartition(".")[0] or path.name for path in paths]
@@ -69,16 +74,19 @@ class Sources:
         if ID in frame.names:
             self._refuse(f"is for wide tables, and {frame.source} has a {ID} column", *_PREFIXES)
             series = series if series is None or ID in series.names else _melted(series)
+            if not self.models:
+                self.remarks.append(shared.columns_used(frame, "models", frame.roles.models) or "no models")
             return windows_of(frame, series, self.models or None, self.horizon, self.stride, self.season, self.freq)
         self._refuse(f"is for long tables, and {frame.source} has no {ID} column", "series")
         time, target = _time_column(frame), next((c for c, name in self.dialect.names.items() if name == TARGET), None)
         if target or ({TIME, TARGET} <= set(frame.names) and not self.actual_prefix and not self.forecast_prefix):
             self._refuse("cannot go with --target-column", *_PREFIXES)
-            models = (name for name in frame.models(self.models or None, required=False) if name != time)
-            actual, forecasts = {target or TARGET: TARGET}, {str(name): [name] for name in models}
-        else:
-            self._refuse(f"needs a {ID} column or --target-column, and {frame.source} has neither", "models")
-            actual, forecasts = origins.by_prefix(frame, time, self.actual_prefix, self.forecast_prefix)
+            long = frame.derived(frame.table.rename({time: TIME}).with_columns(nw.lit(target or TARGET).alias(ID)))
+            return self._of_table(long, None)
+        self._refuse(f"needs a {ID} column or --target-column, and {frame.source} has neither", "models")
+        actual, forecasts = origins.by_prefix(frame, time, self.actual_prefix, self.forecast_prefix)
+        used = [*actual.values(), *(name for names in forecasts.values() for name in names)]
+        self.remarks.append(shared.columns_used(frame, "series", sorted(used)))
         return origins.of_wide(frame, time, actual, forecasts, self.horizon, self.stride, self.season, self.freq)
 
     def _series(self, index: int) -> Frame | None:

@@ -66,9 +66,10 @@ def aggregate(
             unborn = hierarchy.aggregate(~nothing) == 0
         if (gaps := absent & ~nothing).any():
             who = shorten([hierarchy.leaves[j] for j in np.flatnonzero(gaps.any(axis=0))])
+            first = times.coded.distinct[order[gaps.any(axis=1).argmax()]]
             warnings.warn(
-                f"{gaps.sum():,} rows of {who} are absent, from {times.coded.distinct[order[gaps.any(axis=1).argmax()]]} "
-                'on, so the sums above them are missing there; give missing="zero" if no row means 0, or "gap" if not',
+                f"{gaps.sum():,} rows of {who} are absent, from {first} on, so the sums above them are missing; "
+                'give missing="zero" if no row means 0, or "gap" if not',
                 stacklevel=2,
             )
     elif one_of("missing", missing, ("zero", "gap")) == "gap":

@@ -130,9 +130,7 @@ class Frame:
 
     def column(self, name: str) -> Any:
         if name not in self.names:
-            raise ValueError(
-                f"{self.source} has no column {name!r}; it has {shorten(self.names)}"
-            )
+            raise ValueError(f"{self.source} has no column {name!r}; it has {shorten(self.names)}")
         return self.table.get_column(name)
 
     def coded(self, name: str) -> Coded:
@@ -255,7 +253,9 @@ class Frame:
         else:
             models = list(self.roles.models)
             if strays := self.roles.strays:
-                problem = f"{self.source} has the quantiles {shorten(strays)}, but no mean or median that they belong to"
+                problem = (
+                    f"{self.source} has the quantiles {shorten(strays)}, but no mean or median that they belong to"
+                )
                 if not models:
                     raise ValueError(f"{problem}; add one, or name the columns to use as models")
                 warnings.warn(f"{problem}, so they are not used", stacklevel=3)

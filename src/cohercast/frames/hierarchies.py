@@ -32,7 +32,11 @@ def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
         ids, leaves = ([str(name) for name in names] for names in (S_df.row_labels, S_df.col_labels))
         matrix = scipy.sparse.csr_array(S_df.to_csr())
         return _of_matrix(matrix, ids, leaves, levels, S_df.id_col == BLOCK, lambda row: f"S_df, row {row}")
-    if nw.dependencies.is_pandas_dataframe(S_df) and S_df.index.names == [None] and {ID, BLOCK}.isdisjoint(S_df.columns):
+    if (
+        nw.dependencies.is_pandas_dataframe(S_df)
+        and S_df.index.names == [None]
+        and {ID, BLOCK}.isdisjoint(S_df.columns)
+    ):
         S_df = S_df.rename_axis(ID) if S_df.columns.isin(S_df.index).any() else S_df
     frame = Frame.of(S_df, "S_df")
     if frame.pandas and frame.pandas.keys and TIME in frame.names:
@@ -85,7 +89,9 @@ def _of_matrix(
     rows = np.flatnonzero(own >= 0)
     wrong = matrix[rows] - scipy.sparse.eye_array(len(leaves), format="csr")[own[rows]]
     if len(faulty := rows[wrong.nonzero()[0]]):
-        raise ValueError(f"{place(faulty[0])}: the leaf {ids[faulty[0]]!r} must have 1 in its own column and 0 elsewhere")
+        raise ValueError(
+            f"{place(faulty[0])}: the leaf {ids[faulty[0]]!r} must have 1 in its own column and 0 elsewhere"
+        )
     aggregates = np.flatnonzero(own < 0)
     if not len(aggregates):
         raise ValueError(f"{place(0)} and every other row is a leaf, so there are no aggregates")

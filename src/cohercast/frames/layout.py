@@ -14,7 +14,6 @@ from cohercast.frames.timeline import Timeline
 from cohercast.hierarchy import Hierarchy
 
 
-
 class Named(NamedTuple):
     """Each row's position among `names`, which are ``unique_id``, or ``unique_id@node`` for blocks of time."""
 

@@ -36,7 +36,7 @@ def cuts(
 def _columns(frame: Frame, chosen: Sequence[str] | None) -> dict[str, dict[float | None, str]]:
     """Each model's columns by their quantile, which is None for the point forecast."""
     models = map(frame.roles.model, frame.models(chosen, required=False))
-    return {name: {None: point, **quantiles} for name, point, quantiles in models}
+    return {name: dict([(None, point), *quantiles.items()]) for name, point, quantiles in models}
 
 
 def column_name(model: str, quantile: float | None) -> str:

@@ -1,7 +1,10 @@
 """The `Hierarchy` class."""
 
+import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,8 @@ from scipy.sparse import csr_array
 
 from cohercast import _kernels
 from cohercast._checks import Floats, Integers, as_floats, as_real
-from cohercast.hierarchy import constraints, graph, keys, structure, temporal
+from cohercast._files import replacing
+from cohercast.hierarchy import constraints, files, graph, keys, structure, temporal
 from cohercast.hierarchy.structure import Name, Structure
 
 _DENSE_ENTRIES = 8192  # below this, NumPy's product beats the overhead of a sparse one
@@ -147,6 +151,19 @@ class Hierarchy:
         if not isinstance(blocks, Hierarchy) or self.period > 1 or not 1 < blocks.period == len(blocks.leaves):
             raise ValueError("cross takes a hierarchy of series and then a temporal one: regions.cross(day)")
         return Hierarchy(temporal.cross(self._structure, blocks._structure))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON, with the levels and weights, that `load` and the command line's ``--hierarchy`` read."""
+        with replacing(path) as scratch:
+            scratch.write_text(json.dumps(files.as_document(self._structure), ensure_ascii=False), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Hierarchy":
+        """From a file that `save` wrote."""
+        try:
+            return cls(files.from_document(json.loads(Path(path).read_bytes())))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not a saved hierarchy: {error}") from None
 
     @cached_property
     def leaves(self) -> tuple[Name, ...]:

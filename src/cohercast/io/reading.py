@@ -1,34 +1,31 @@
-"""Reads CSV and Parquet files."""
+"""Reads tables from CSV, workbooks, Parquet and Feather."""
 
-import glob
-import io
+import csv
 import re
-import shutil
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cohercast._tables import optional
-from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame
-from cohercast.io import spellings
+from cohercast.frames import keyed, scored
+from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, is_text
+from cohercast.frames.roles import SAVED_INDEX
+from cohercast.io import cells, keys, spellings
 
 EDGE_COLUMNS = ("parent", "child")
-PARQUET = (".parquet", ".pq")
-_ROWS_FOR_HEADER = 64
-_AS_TEXT = """(
-    ?, quote = '"', escape = '"', comment = '', hive_partitioning = false,
-    header = false, all_varchar = true, null_padding = true, parallel = false
-)"""
-_END = "END"  # a last line of our own: after an unclosed quote, DuckDB can drop the rest of a file without a word
+PARQUET, FEATHER, WORKBOOK = (".parquet", ".pq"), (".feather", ".arrow", ".ipc"), (".xlsx", ".xlsm")
+STANDARD_INPUT = Path("-")
+_ENDINGS = {b"PAR1": ".parquet", b"ARRO": ".feather", b"PK\3\4": ".xlsx"}  # by a file's first bytes
+_MODEL, _MEAN = ".model", ".mean"  # of a fable
 _DATE = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}"
 _ESCAPED = r"^'([=+\-@])"
 
@@ -38,6 +35,7 @@ class Dialect:
     """What a file cannot say about itself. `names` maps its columns to unique_id, ds and y.
 
     `aliases` gives more such names, from a file's header. The columns in `texts` are never read as numbers.
+    Those in `keys` together name a series.
     """
 
     encoding: str = "utf-8"
@@ -46,10 +44,13 @@ class Dialect:
     names: Mapping[str, str] = field(default_factory=dict)
     aliases: Callable[[list[str]], Mapping[str, str]] | None = None
     texts: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    separator: str | None = None
+    sheet: str | None = None
 
-    def rename(self, columns: list[str], path: Path, timed: bool) -> list[str]:
+    def rename(self, columns: list[str], path: str, timed: bool) -> list[str]:
         chosen = {_folded(given): name for given, name in self.names.items()}
-        known = {_folded(name): name for name in (ID, TIME, CUTOFF, TARGET, *EDGE_COLUMNS)}
+        known = {_folded(name): name for name in (ID, TIME, CUTOFF, TARGET, *EDGE_COLUMNS, *self.keys)}
         renamed = [
             chosen.get(_folded(name)) or (name if (new := known.get(_folded(name), name)) in columns else new)
             for name in columns
@@ -67,85 +68,159 @@ class Dialect:
 
 def read(path: Path, dialect: Dialect, timed: bool = True) -> Frame:
     """A `timed` table without a ds or unique_id column is wide, and one of its columns is taken as the time."""
-    if not path.is_file():
-        raise ValueError(f"there is no file {path}")
-    with _naming(path):
-        return (
-            _read_parquet(path, dialect, timed) if path.suffix.lower() in PARQUET else _read_csv(path, dialect, timed)
-        )
+    return read_keyed(path, dialect, timed)[0]
 
 
-def _read_parquet(path: Path, dialect: Dialect, timed: bool) -> Frame:
-    table = pq.ParquetFile(path).read()
-    table = table.rename_columns(dialect.rename(table.column_names, path, timed))
-    if ID in table.column_names:  # pandas saved its index
-        table = table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])
-    return Frame(table, str(path), range(1, len(table) + 1))
-
-
-def _read_csv(path: Path, dialect: Dialect, timed: bool) -> Frame:
-    """Every cell comes as text, so that keys such as 01 and NA stay as they are."""
-    with _connection() as connection, TemporaryDirectory() as folder:
-        arguments = [glob.escape(str(_plain_copy(path, dialect.encoding, Path(folder))))]
-        cells = connection.sql(f"from read_csv{_AS_TEXT}", params=arguments).to_arrow_table()
-        if not len(cells) or cells[0][-1].as_py() != _END:
-            raise ValueError(f"{path}, row {len(cells) + 1} opens a quote that is never closed")
-        columns, lines = _under_header(path, cells[:-1], dialect, timed)
+def read_keyed(path: Path, dialect: Dialect, timed: bool) -> tuple[Frame, list[str]]:
+    """Also the columns that its unique_id was made of, if any."""
+    source = "standard input" if path == STANDARD_INPUT else str(path)
+    try:
+        found = _contents(path, source, dialect)
+        if isinstance(found, tuple):
+            columns, lines = _under_header(source, found[0], dialect, timed)
+        else:
+            names, lines = dialect.rename(found.column_names, source, timed), np.arange(1, len(found) + 1)
+            columns = dict(zip(names, found.columns, strict=True))
+        if not len(lines) or not columns:
+            raise ValueError(f"{source} has no rows")
+        naming = _key_columns(columns, dialect)
 
         def place(column: str, row: int) -> str:
-            return f"{path}, column {column!r}, row {lines[row]}"
+            return f"{source}, column {column!r}, row {lines[row]}"
 
-        def separator() -> str:
-            sniffed = connection.sql(f"select Delimiter from sniff_csv{_AS_TEXT}", params=arguments)
-            return str(sniffed.fetchall()[0][0])
-
-        timing = [name for name in (TIME, CUTOFF) if name in columns]
-        if timed and not timing and ID not in columns:
-            timing = [next((name for name in columns if spellings.looks_dated(columns[name])), next(iter(columns)))]
-        if "" not in timing:
-            columns.pop("", None)  # a saved index
-        keys = {name: _as_key(columns[name]) for name in (ID, *EDGE_COLUMNS, *dialect.texts) if name in columns}
-        rest = {name: cells for name, cells in columns.items() if name not in (*timing, *keys)}
-        numeric = {name: cells for name, cells in rest.items() if name == TARGET or spellings.looks_numeric(cells)}
-        columns |= keys | spellings.numbers(numeric, dialect.decimal, separator, place)
-        if timing:
-            columns |= spellings.times(connection, {name: columns[name] for name in timing}, dialect.date_format, place)
-    if timing and TIME not in columns:
-        columns = {timing[0]: columns[timing[0]], **columns}
-    return Frame(pa.table(columns), str(path), lines)
+        columns = _arranged(columns, naming, timed)
+        if isinstance(found, tuple):
+            columns = _typed(columns, naming, timed, dialect, found[1], place)
+        elif spelled := {
+            name: columns[name] for name in (TIME, CUTOFF) if name in columns and is_text(columns[name].type)
+        }:
+            columns |= spellings.times(spelled, dialect.date_format, place)
+    except (pa.ArrowException, OSError, csv.Error, BadZipFile, ParseError, KeyError, UnicodeError) as error:
+        raise ValueError(f"{source} cannot be used: {' '.join(str(error).split())[:300]}") from None
+    frame = Frame(pa.table(columns), source, lines)
+    frame = keys.with_ids(frame, naming) if naming else frame
+    return scored.by_column(frame) if timed and _MODEL in columns else frame, naming
 
 
-def _plain_copy(path: Path, encoding: str, folder: Path) -> Path:
-    """In UTF-8 with one kind of line ending, which is all that DuckDB reads."""
-    copy = folder / "table.csv"
-    with io.TextIOWrapper(pa.input_stream(path), encoding) as source, copy.open("w", encoding="utf-8") as target:
-        shutil.copyfileobj(source, target)
-        target.write(f"\n{_END}\n")
-    return copy
+def _contents(path: Path, source: str, dialect: Dialect) -> Any:
+    """A table with types; or cells of text, and their separator, which is None for a workbook."""
+    if path.is_dir() and path != STANDARD_INPUT:
+        return _partitioned(path)
+    if path.is_file() and path != STANDARD_INPUT:
+        content = pa.input_stream(path).read()  # decompresses by the ending
+    else:
+        content = sys.stdin.buffer.read() if path == STANDARD_INPUT else path.read_bytes()
+    ending = _ENDINGS.get(content[:4], path.suffix.lower())
+    if ending in PARQUET:
+        return pq.ParquetFile(pa.BufferReader(content)).read()
+    if ending in FEATHER:
+        return pa.ipc.open_file(content).read_all()
+    if ending in (".xls", ".xlsb", ".ods") or path.suffix.lower() in (".ods", ".zip"):
+        raise ValueError(f"{source} is of a kind that is not read; save it as xlsx or CSV")
+    if ending in WORKBOOK:
+        return cells.of_workbook(content, source, dialect.sheet), None
+    return cells.of_csv(content, source, dialect.encoding, dialect.separator)
 
 
-def _as_key(cells: Any) -> Any:
+def _partitioned(folder: Path) -> pa.Table:
+    """The values in the folders' names stay text, as keys do. A column may be in only some of the files."""
+    import pyarrow.dataset as ds
+
+    found = ds.dataset(folder, format="parquet", partitioning="hive")
+    if not found.files:
+        raise ValueError(f"{folder} is a folder without Parquet files")
+    stored = pa.unify_schemas([part.physical_schema for part in found.get_fragments()], promote_options="permissive")
+    parts = pa.schema([(name, pa.string()) for name in found.schema.names if name not in stored.names])
+    schema = pa.schema([*stored, *parts])
+    return ds.dataset(folder, schema, format="parquet", partitioning=ds.partitioning(parts, flavor="hive")).to_table()
+
+
+def _key_columns(columns: Mapping[str, Any], dialect: Dialect) -> list[str]:
+    """As given; or else, in a table that marks sums as fable or sktime does, the columns that have such marks."""
+    if ID in columns or EDGE_COLUMNS[0] in columns:
+        return []
+    if dialect.keys:
+        return list(dialect.keys) if dialect.keys[0] in columns else []
+    if _MODEL in columns and (before := list(columns)[: list(columns).index(_MODEL)]):
+        return [name for name in before if not SAVED_INDEX.fullmatch(name)]
+    texts = (name for name, column in columns.items() if is_text(column.type) and not _is_fraction(column[0].as_py()))
+    return [name for name in texts if pc.any(pc.is_in(columns[name], pa.array(keyed.MARKS))).as_py()]
+
+
+def _is_fraction(cell: str | None) -> bool:
+    """Spares a search of the columns of values."""
+    return bool(re.fullmatch(r"-?\d*[.,]\d+", cell or ""))
+
+
+def _arranged(columns: dict[str, Any], naming: list[str], timed: bool) -> dict[str, Any]:
+    """Without a saved index, unless that is what names the times or a summing matrix's nodes."""
+    indexes = [name for name in columns if SAVED_INDEX.fullmatch(name)]
+    if not timed and not naming and not {ID, *EDGE_COLUMNS} & set(columns):
+        first = next((n for n in indexes if is_text(columns[n].type) and not spellings.looks_numeric(columns[n])), None)
+        first = next((name for name in columns if name not in indexes), "") if first is None else first
+        columns = {ID if name == first else name: column for name, column in columns.items()}
+    if naming or {ID, TIME, *EDGE_COLUMNS} & set(columns):
+        columns = {name: column for name, column in columns.items() if name not in indexes}
+    if _MODEL in columns and _MEAN in columns:  # the distribution, which is named after the variable, is only text
+        distribution = list(columns)[list(columns).index(_MEAN) - 1]
+        if is_text(columns[distribution].type) and "(" in (columns[distribution][0].as_py() or ""):
+            del columns[distribution]
+    if naming and timed and TIME not in columns:
+        others = (name for name in columns if name not in (*naming, _MODEL, CUTOFF))
+        time = next((name for name in others if _is_dated(columns[name])), None)
+        columns = {TIME if name == time else name: column for name, column in columns.items()}
+    return columns
+
+
+def _is_dated(column: Any) -> bool:
+    return spellings.looks_dated(column) if is_text(column.type) else bool(pa.types.is_temporal(column.type))
+
+
+def _typed(
+    columns: dict[str, Any],
+    naming: list[str],
+    timed: bool,
+    dialect: Dialect,
+    separator: str | None,
+    place: spellings.Place,
+) -> dict[str, Any]:
+    timing = [name for name in (TIME, CUTOFF) if name in columns]
+    if timed and not timing and ID not in columns and not naming:
+        timing = [next((name for name in columns if spellings.looks_dated(columns[name])), next(iter(columns)))]
+    if "" not in timing:
+        columns.pop("", None)
+    names = (ID, *EDGE_COLUMNS, *dialect.texts, *naming)
+    texts = {name: _as_key(columns[name]) for name in names if name in columns}
+    rest = {name: column for name, column in columns.items() if name not in (*timing, *texts)}
+    numeric = {name: column for name, column in rest.items() if name == TARGET or spellings.looks_numeric(column)}
+    columns |= texts | spellings.numbers(numeric, dialect.decimal if separator else ".", separator or ",", place)
+    if timing:
+        spelled = {name: columns[name] for name in timing}
+        stored_as_times = not separator and re.match(r"\d{4}-\d\d-\d\d", columns[timing[0]][0].as_py() or "")
+        columns |= spellings.times(spelled, None if stored_as_times else dialect.date_format, place)
+    return {timing[0]: columns[timing[0]], **columns} if timing and TIME not in columns else columns
+
+
+def _as_key(column: Any) -> Any:
     """Without padding, or the apostrophe that `writing.write` adds."""
-    cells = pc.utf8_trim_whitespace(cells)
-    return pc.replace_substring_regex(cells, _ESCAPED, r"\1") if pc.any(pc.starts_with(cells, "'")).as_py() else cells
+    text = pc.utf8_trim_whitespace(column)
+    return pc.replace_substring_regex(text, _ESCAPED, r"\1") if pc.any(pc.starts_with(text, "'")).as_py() else text
 
 
-def _under_header(path: Path, cells: pa.Table, dialect: Dialect, timed: bool) -> tuple[dict[str, Any], Any]:
+def _under_header(path: str, table: pa.Table, dialect: Dialect, timed: bool) -> tuple[dict[str, Any], Any]:
     """The named columns, and each row's number. Title rows are those above the first that is as full as most."""
-    filled = np.array([~pc.utf8_is_space(column).fill_null(True).to_numpy() for column in cells.columns]).reshape(
-        cells.num_columns, -1
+    filled = np.array([~pc.utf8_is_space(column).fill_null(True).to_numpy() for column in table.columns]).reshape(
+        table.num_columns, -1
     )
     used = np.flatnonzero(filled.any(axis=0))
     if len(used) < 2:
         raise ValueError(f"{path} has no rows under its header")
-    fullness = filled[min(1, len(filled) - 1) :, used[:_ROWS_FOR_HEADER]].sum(
-        axis=0
-    )  # an index column may have no name
+    fullness = filled[min(1, len(filled) - 1) :, used[: cells.HEAD]].sum(axis=0)  # an index column may have no name
     header, rows = used[(fullness >= np.percentile(fullness, 75, method="lower")).argmax()], used
     rows = rows[rows > header]
     names: list[str] = []
     columns = []
-    for i, column in enumerate(cells.columns):
+    for i, column in enumerate(table.columns):
         name = re.sub(_ESCAPED, r"\1", (column[int(header)].as_py() or "").strip())
         if re.match(_DATE, name) and spellings.looks_dated(column):
             raise ValueError(f"{path}, row {header + 1} holds data, but no row above it names every column")
@@ -162,7 +237,7 @@ def _under_header(path: Path, cells: pa.Table, dialect: Dialect, timed: bool) ->
     return dict(zip(dialect.rename(names, path, timed), columns, strict=True)), rows + 1
 
 
-def _distinct(path: Path, names: list[str]) -> list[str]:
+def _distinct(path: str, names: list[str]) -> list[str]:
     if len(set(names)) < len(names):
         raise ValueError(f"{path} has more than one column {Counter(names).most_common(1)[0][0]!r}")
     return names
@@ -170,27 +245,3 @@ def _distinct(path: Path, names: list[str]) -> list[str]:
 
 def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def _connection() -> Any:
-    connection = optional("duckdb", "cli").connect(config={"autoinstall_known_extensions": False})
-    connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
-    return connection
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """A reader's complaint as one line that names the file."""
-    try:
-        yield
-    except (optional("duckdb", "cli").Error, pa.ArrowException, UnicodeError, OSError) as error:
-        text = " ".join(str(error).split()).partition(" Possible fixes")[0]
-        if isinstance(error, UnicodeError):
-            text = "its text is in another encoding; give --encoding, such as cp1252 or utf-16"
-        elif "sniffing" in text:
-            text = "its separators or quotes are not the same throughout; or it needs --encoding"
-        raise ValueError(f"{path} cannot be used: {text[:300]}") from None
-    except RuntimeError as error:
-        if "interrupted" in str(error):  # DuckDB's form of Ctrl-C
-            raise KeyboardInterrupt from None
-        raise

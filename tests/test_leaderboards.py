@@ -152,7 +152,8 @@ def test_several_files_make_a_leaderboard(run, tmp_path):
         run(f"score {name}.csv --series {name}_train.csv --json {name}.json")
     board = cc.leaderboard(tasks)
     printed = run("score a.csv b.csv --series a_train.csv --series b_train.csv --json all.json --report all.html")
-    assert printed == run("score a.json b.json") == f"{board}\n"
+    assert run("score a.json b.json") == f"{board}\n"
+    assert printed == f"{board}\ncohercast: models 'naive', 'm'\n"
     assert board.by_band["band"].tolist()[::2] == ["low", "mid", "high", "level"]
     assert json.loads((tmp_path / "all.json").read_text())["table"][0]["model"] == "m"
     assert "m ranks first" in (tmp_path / "all.html").read_text()

@@ -72,6 +72,7 @@ class Roles:
                 models[median] = self._asked[stem or SOLE_MODEL] = Model(name, median, family)
             else:
                 self.strays += family.values()
+                self._asked[stem] = Model(stem, stem, family)
             if median is not None:
                 self._asked[median] = models.get(median) or Model(str(median), median, family)
         self.models = {column: models[column] for column in columns if column in models}

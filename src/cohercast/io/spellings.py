@@ -40,6 +40,8 @@ def _mostly(cells: Any, pattern: str) -> bool:
 def numbers(columns: Mapping[str, Any], decimal: str | None, separator: str, place: Place) -> dict[str, Any]:
     """One decimal mark holds for the whole file."""
     try:
+        for cells in columns.values():
+            cells[:100].cast(pa.float64())  # a cast that fails on every cell is slow
         plain = {name: cells.cast(pa.float64()) for name, cells in columns.items()}
         undotted = not any(pc.any(pc.match_substring(cells, ".")).as_py() for cells in columns.values())
         if (
@@ -103,4 +105,5 @@ def _tidy(cells: Any) -> Any:
 
 
 def _fits(cells: Any, mark: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(cells, _NUMBER[mark]), min_count=0).as_py())
+    parts = (cells[:100], cells[100:])
+    return all(pc.all(pc.match_substring_regex(part, _NUMBER[mark]), min_count=0).as_py() for part in parts)

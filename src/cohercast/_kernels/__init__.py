@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from functools import cache
-from importlib import import_module
 from types import ModuleType
 
+from cohercast._forks import imported
 from cohercast._kernels.platform.cpu import instruction_sets
 
 AVAILABLE = instruction_sets()
@@ -24,6 +23,5 @@ def narrowing(kernel: str) -> Iterator[ModuleType]:
     return (_load(kernel, name) for name in AVAILABLE[AVAILABLE.index(isa) :: -1])
 
 
-@cache
 def _load(kernel: str, instruction_set: str) -> ModuleType:
-    return import_module(f"cohercast._kernels.{kernel}_{instruction_set}")
+    return imported(f"cohercast._kernels.{kernel}_{instruction_set}")

@@ -1,9 +1,11 @@
 # The plain structs of the scoring kernels. Each lane is one instance; a "tile" is a window of values,
 # one vector a time step; a spectrum is (real, imaginary) vectors for each one-sided bin.
+# A "lengthwise" job takes one instance at a time instead, and its vectors run along time and along the bins.
 
 cdef enum:
     MOST_AXES = 8
-    SEGMENT_BLOCK = 8  # segments whose spectra are held at once
+    SEGMENT_BLOCK = 8  # the most segments whose spectra are held at once
+    MOST_STAGES = 8
     STEPS_TOGETHER = 7  # of a scan
 
 cdef enum Kind:
@@ -20,13 +22,24 @@ cdef enum:  # rows of the output of ERRORS; after them, each model's errors
     KNOWN_STEPS, FUTURE_SIZE, FUTURE_VARIANCE, ERROR_FIELDS
 
 
-cdef struct Transform:  # a complex DFT of (segment, lanes)
+cdef struct Stage:  # a DFT of a prime size, along the middle axis of (outer, size, inner) vectors of complex numbers
+    Py_ssize_t outer, size, inner
+    Py_ssize_t rest  # the power of the same prime that later stages take
+    const double* waves  # (blocks of 4 bins, time, 4, cosine and sine), both from 1 to half the size
+    const double* twiddles  # (rest, size, cosine and sine)
+
+
+# A complex DFT of (segment, columns). One without slots is of a single real segment, as a (size, inner) matrix:
+# its one stage has any size, and twiddles of (vectors of a row, rows from 1, cosines and sines).
+cdef struct Transform:
     void (*execute)(void* plan, void* source, void* target) noexcept nogil
-    void* plan
+    void* plan  # NULL if the stages do it all
     bint in_place
     const int* input_slots  # where each time step goes
     const int* output_slots  # where each frequency comes out; one more entry repeats the first
-    const double* waves  # instead, for a length that FFTW is slow at: (blocks of 4 bins, time, 4, cosine and sine)
+    Py_ssize_t places  # complex numbers in a spectrum
+    Py_ssize_t stage_count
+    Stage[MOST_STAGES] stages
 
 
 cdef struct Source:  # a caller's array, with strides in bytes
@@ -40,13 +53,15 @@ cdef struct Source:  # a caller's array, with strides in bytes
 cdef struct Job:
     Kind kind
     Transform transform
-    const double* window
+    bint lengthwise
+    const double* window  # followed by a vector of zeros
     Py_ssize_t length, horizon  # values scored, and values whose error counts; after any differencing
     Py_ssize_t segment, hop, segments, bins
+    Py_ssize_t rows, block  # pairs of vectors in a spectrum, and spectra held at once
     double per_windowed_value  # 1 / (segment x segments)
     bint difference
     Py_ssize_t bands
-    const int* band_of_bin
+    const int* band_of_bin  # lengthwise, in the order that the bins lie in
 
     int axes
     Py_ssize_t[MOST_AXES] shape
@@ -70,6 +85,7 @@ cdef struct Job:
 cdef struct Scratch:  # one thread's
     double* transform
     double* transformed
+    double* folded
     double* history
     double* actual
     double* forecast

@@ -1,3 +1,5 @@
+from numpy cimport npy_intp
+
 from cohercast._kernels.spectra_types cimport Job, Scratch, Source, SpectraKernel
 
 
@@ -11,5 +13,6 @@ cdef class Driver:
     cdef int busy
 
     cdef void* keep(self, array) except? NULL
+    cdef void* zeroed(self, npy_intp size) except? NULL
     cdef void describe(self, Source* source, array, bint has_channels) except *
     cdef void make_scratch(self) except *

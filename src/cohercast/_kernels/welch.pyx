@@ -7,8 +7,6 @@ from cohercast._kernels.platform.arena cimport Arena, allocate, take
 from cohercast._kernels.spectra_types cimport *
 from cohercast._kernels.platform.threads cimport share_out
 
-import numpy as np
-
 cnp.import_array()
 
 KINDS = {"score": SCORE, "scan": SCAN, "welch": WELCH, "multiple": MULTIPLE, "errors": ERRORS}
@@ -28,10 +26,16 @@ cdef struct Round:
 
 
 cdef void carve(const Job* job, Py_ssize_t lanes, Scratch* scratch, Arena* arena) noexcept:
-    cdef Py_ssize_t tile = (job.horizon + 1) * lanes, spectrum = 2 * job.bins * lanes, n = job.segments
-    cdef Py_ssize_t block = min(n, <Py_ssize_t>SEGMENT_BLOCK), steps = STEPS_TOGETHER if job.kind == SCAN else 1
-    scratch.transform = take(arena, 2 * (job.segment + 1) * lanes)
-    scratch.transformed = take(arena, 0 if job.transform.in_place else 2 * job.segment * lanes)
+    cdef Py_ssize_t width = 1 if job.lengthwise else lanes  # instances at a time
+    cdef Py_ssize_t tile = (job.horizon + 1) * width + lanes, spectrum = 2 * job.rows * lanes, n = job.segments
+    cdef Py_ssize_t i, size = 0, block = min(n, job.block), steps = STEPS_TOGETHER if job.kind == SCAN else 1
+    cdef Py_ssize_t buffer = job.segment * lanes if job.lengthwise else 2 * (job.segment + 1) * lanes
+    if job.transform.input_slots == NULL:
+        buffer = spectrum + 2 * lanes
+    for i in range(job.transform.stage_count):
+        size = max(size, job.transform.stages[i].size)
+    scratch.transform, scratch.folded = take(arena, buffer), take(arena, size * lanes)
+    scratch.transformed = take(arena, 0 if job.transform.in_place or job.transform.input_slots == NULL else buffer)
     if job.kind == ERRORS:
         scratch.history, scratch.actual = take(arena, job.length * lanes), take(arena, tile)
         scratch.forecast, scratch.spectra = take(arena, tile), take(arena, spectrum)
@@ -44,7 +48,7 @@ cdef void carve(const Job* job, Py_ssize_t lanes, Scratch* scratch, Arena* arena
         scratch.actual_spectra = take(arena, 2 * job.ring * (spectrum + 3 * lanes))
         scratch.forecast = take(arena, max(tile, 2 * job.segment * lanes))
     else:
-        scratch.history, scratch.actual = take(arena, (job.length + 1) * lanes), take(arena, tile)
+        scratch.history, scratch.actual = take(arena, (job.length + 1) * width + lanes), take(arena, tile)
         scratch.actual_spectra = take(arena, (n if job.models or job.kind == MULTIPLE else block) * spectrum)
         scratch.forecast = take(arena, tile if job.models else 0)
     scratch.spectra = take(arena, block * spectrum)
@@ -68,6 +72,7 @@ cdef class Driver:
 
     def __init__(self, Kind kind, grid, transform, size_t kernel, Py_ssize_t horizon, Py_ssize_t models):
         cdef Job* job = &self.job
+        cdef Stage* stage
         self.kernel, self.owned, self.workers = <const SpectraKernel*>kernel, [transform], 1
         job.kind, job.horizon, job.models, job.difference = kind, horizon, models, grid.difference
         job.length, job.segment, job.segments = grid.length, grid.segment, grid.segments
@@ -75,28 +80,41 @@ cdef class Driver:
         if kind == ERRORS:
             job.season, job.order, job.octaves = grid.season, grid.order, grid.octaves
         else:
-            job.hop, job.window = grid.hop, <double*>self.keep(grid.taper)
+            job.hop, job.window = grid.hop, <double*>self.keep(grid.padded_taper)
             job.bands, job.band_of_bin = grid.band_count, <int*>self.keep(grid.band_of_bin)
-        job.transform.waves = <double*>self.keep(transform.waves)
-        if job.transform.waves == NULL:
+        job.lengthwise, job.transform.in_place = transform.bins is not None, transform.in_place
+        job.transform.input_slots = <int*>self.keep(transform.input_slots)
+        job.transform.output_slots = <int*>self.keep(transform.output_slots)
+        if transform.plan is not None:
             job.transform.execute = <void (*)(void*, void*, void*) noexcept nogil><size_t>transform.plan.execute
             job.transform.plan = <void*><size_t>transform.plan.handle
-            job.transform.in_place = transform.plan.in_place
-            job.transform.input_slots = <int*>self.keep(transform.input_slots)
-            job.transform.output_slots = <int*>self.keep(transform.output_slots)
+        for outer, size, inner, rest, waves, twiddles in transform.stages:
+            stage = &job.transform.stages[job.transform.stage_count]
+            stage[0] = Stage(outer, size, inner, rest, <double*>self.keep(waves), <double*>self.keep(twiddles))
+            job.transform.stage_count += 1
+        job.transform.places, job.rows, job.block = transform.places, job.bins, SEGMENT_BLOCK
+        if job.lengthwise:
+            job.rows = len(transform.bins) // self.kernel.lanes
+            if job.transform.input_slots != NULL:
+                job.block = self.kernel.lanes
+            if job.bands:
+                job.band_of_bin = <int*>self.keep(grid.band_of_bin[transform.bins])
         if kind == WELCH:
             job.density = grid.density
         elif kind == MULTIPLE:
             job.overlap_correlation = <double*>self.keep(grid.overlap_correlation)
         elif kind == SCAN:
             job.leaky_bins, job.leakage = len(grid.leakage), <double*>self.keep(grid.leakage)
-        job.forecasts = self.forecasts = <Source*>self.keep(np.zeros(models * sizeof(Source), np.uint8))
+        job.forecasts = self.forecasts = <Source*>self.zeroed(models * sizeof(Source))
 
     cdef void* keep(self, array) except? NULL:
         if array is None:
             return NULL
         self.owned.append(array)
         return cnp.PyArray_DATA(<cnp.ndarray?>array)
+
+    cdef void* zeroed(self, cnp.npy_intp size) except? NULL:
+        return self.keep(cnp.PyArray_ZEROS(1, &size, cnp.NPY_UINT8, 0))
 
     cdef void describe(self, Source* source, array, bint has_channels) except *:
         cdef cnp.ndarray values = array
@@ -114,7 +132,7 @@ cdef class Driver:
     cdef void make_scratch(self) except *:
         cdef Arena arena = Arena(NULL, 0)
         cdef Py_ssize_t worker
-        self.scratches = <Scratch*>self.keep(np.zeros(self.workers * sizeof(Scratch), np.uint8))
+        self.scratches = <Scratch*>self.zeroed(self.workers * sizeof(Scratch))
         for worker in range(self.workers):
             carve(&self.job, self.kernel.lanes, &self.scratches[worker], &arena)
         self.owned.append(allocate(&arena))
@@ -124,7 +142,7 @@ cdef class Driver:
     def run(self, history, actual, forecasts, out, Py_ssize_t workers, series_length=0, origin_stride=1):
         """Fill `out`; return whether an infinite or enormous value was met."""
         cdef Job* job = &self.job
-        cdef Py_ssize_t i, lanes = self.kernel.lanes, pieces, groups, chunk
+        cdef Py_ssize_t i, lanes = 1 if job.lengthwise else self.kernel.lanes, pieces, groups, chunk
         for i in range(job.models):
             self.describe(&self.forecasts[i], forecasts[i], False)
         self.describe(&job.history, history, job.kind == MULTIPLE)

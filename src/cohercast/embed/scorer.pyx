@@ -71,7 +71,8 @@ cdef int score(
     job.history.data, job.actual.data, route.forecast.data = <char*>history, <char*>actual, <char*>forecast
     job.instances, job.shape[0], job.models, job.out = count, count, forecast != NULL, out
     route.scratch.overflow = False
-    route.kernel.run(job, route.scratch, 0, (count + route.kernel.lanes - 1) // route.kernel.lanes)
+    cdef Py_ssize_t width = 1 if job.lengthwise else route.kernel.lanes
+    route.kernel.run(job, route.scratch, 0, (count + width - 1) // width)
     cdef int status = BAD_VALUE if route.scratch.overflow else OK
     release(&own.busy)
     return status

@@ -1,13 +1,14 @@
 """How a window is cut into segments and bins, and what follows from that alone."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cohercast._checks import Floats, as_floats, real_number, refuse_dense, whole_number
+from cohercast._forks import cached_property, imported
 from cohercast.predictability.bands import Bands, BandsLike, as_bands
 
 FEWEST_SEGMENTS = 3
@@ -57,12 +58,15 @@ class Grid:
         if isinstance(self.window, bytes):
             values = np.frombuffer(self.window)
         else:
-            from scipy.signal import get_window
-
-            values = np.ascontiguousarray(get_window(self.window, self.segment), float)
+            values = np.ascontiguousarray(imported("scipy.signal").get_window(self.window, self.segment), float)
         if len(values) != self.segment or not np.isfinite(values).all() or not values.any():
             raise ValueError(f"window must hold {self.segment} finite values, one for each of a segment, not all zero")
         return np.asarray(values / np.abs(values).max())
+
+    @cached_property
+    def padded_taper(self) -> Floats:
+        """For a kernel that reads it in whole vectors."""
+        return np.concatenate([self.taper, np.zeros(8)])
 
     @cached_property
     def overlaps(self) -> Floats:

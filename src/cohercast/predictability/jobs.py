@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from importlib import import_module
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from cohercast import _kernels
 from cohercast._checks import Floats, as_real, first_index, whole_number
+from cohercast._forks import imported
 from cohercast._kernels.welch import AXES, KINDS, Driver
 from cohercast.predictability.grid import Grid
 from cohercast.predictability.results import SOLE_MODEL
@@ -18,6 +18,7 @@ from cohercast.predictability.transform import transform_for
 
 LARGEST_VALUE = 1e140  # as in the kernel
 _LARGEST_GROUP = 2**18  # values of all segments in all lanes; beyond it, the scratch is far out of cache
+_SHORTEST_LENGTHWISE = 256  # segment from which one instance at a time is faster than one a lane
 
 
 class Overflow(ValueError):
@@ -101,11 +102,14 @@ def require_shape(forecasts: Mapping[str, Any], shape: tuple[int, ...], meaning:
 
 
 def driver_for(kind: str, grid: Grid | Lags, instances: int, horizon: int, models: int) -> Driver:
-    fitting = (k for k in _kernels.narrowing("spectra") if k.lanes * grid.segment * grid.segments <= _LARGEST_GROUP)
-    kernel = next(fitting, None)
-    if kernel is None or instances <= max(1, kernel.lanes // 3):
-        kernel = import_module("cohercast._kernels.spectra_single")
-    return Driver(KINDS[kind], grid, transform_for(grid.segment, kernel.lanes), kernel.address, horizon, models)
+    kernel, size = _kernels.variant("spectra"), grid.segment * grid.segments
+    few = instances <= max(1, kernel.lanes // 3)
+    lengthwise = kind == "score" and (few or grid.segment >= _SHORTEST_LENGTHWISE or kernel.lanes * size > _LARGEST_GROUP)
+    if not lengthwise and (few or kernel.lanes * size > _LARGEST_GROUP):
+        fitting = (k for k in _kernels.narrowing("spectra") if not few and k.lanes * size <= _LARGEST_GROUP)
+        kernel = next(fitting, None) or imported("cohercast._kernels.spectra_single")
+    transform = transform_for(grid.segment, kernel.lanes, lengthwise)
+    return Driver(KINDS[kind], grid, transform, kernel.address, horizon, models)
 
 
 def run(

@@ -1,55 +1,119 @@
 """Chooses how segments of one length are Fourier-transformed."""
 
-import os
-import threading
-from functools import lru_cache
+import sys
+from functools import cache, lru_cache
+from importlib.util import find_spec, module_from_spec
+from math import log2, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cohercast._checks import Floats
+from cohercast._checks import Integers
+from cohercast._forks import fork_waits, imported
 from cohercast.predictability.grid import LONGEST_CACHED
 
 _CODELETS = frozenset((*range(2, 17), 20, 25, 32, 64, 128))  # lengths that FFTW does in straight-line code
 _SHORTEST_IN_PLACE = 2**15  # for other lengths, which FFTW does faster into a second array while both are in cache
-_LONGEST_DIRECT = 64  # per lane, for lengths with a large prime factor
+_LARGEST_STAGE = 64  # per lane: FFTW does larger primes faster than a matrix product
 
-# FFTW's planner is not re-entrant, and a child forked in the middle of planning would inherit its lock held.
-_planning = threading.RLock()
-os.register_at_fork(before=_planning.acquire, after_in_parent=_planning.release, after_in_child=_planning.release)
+
+class Stage(NamedTuple):
+    """As in spectra_types.pxd."""
+
+    outer: int
+    size: int
+    inner: int
+    rest: int
+    waves: NDArray[np.complex128]
+    twiddles: NDArray[Any]
 
 
 class Transform(NamedTuple):
-    plan: Any = None
+    plan: Any
+    stages: tuple[Stage, ...]
+    places: int
+    bins: Integers | None  # for a lengthwise job: the bin in each lane of each vector
+    in_place: bool = False
     input_slots: NDArray[np.intc] | None = None
     output_slots: NDArray[np.intc] | None = None
-    waves: Floats | None = None
 
 
-def transform_for(segment: int, lanes: int) -> Transform:
-    return (_cached if segment * lanes <= 2 * LONGEST_CACHED else _make)(segment, lanes)
+def transform_for(segment: int, lanes: int, lengthwise: bool) -> Transform:
+    held = segment * (1 if lengthwise else lanes)
+    return (_cached if held <= 2 * LONGEST_CACHED else _make)(segment, lanes, lengthwise)
 
 
-def _make(segment: int, lanes: int) -> Transform:
-    from cohercast._kernels.fftw import Plan
-
-    factors = _prime_powers(segment)
-    if max(factors) > 13 and segment <= _LONGEST_DIRECT * lanes and max(factors) ** 2 * lanes > 8 * segment:
-        return Transform(waves=_waves(segment))
+def _make(segment: int, lanes: int, lengthwise: bool) -> Transform:
+    powers, columns = _prime_powers(segment), lanes // 2 if lengthwise else lanes
+    if lengthwise and max(powers) in _CODELETS:
+        return _in_rows(segment, lanes)
     # A DFT of coprime lengths a b is an a x b one with permuted indices and no twiddle factors (Good-Thomas).
     # The permutations cost nothing, as windowing writes every value anyway, and FFTW plans this form far better.
-    shape = _merged(sorted(factors.values())) if lanes > 1 else (segment,)
+    staged = {p: power for p, power in powers.items() if lanes > 1 and p not in _CODELETS and p <= _LARGEST_STAGE * lanes}
+    planned = _merged(sorted(powers[p] for p in powers if p not in staged)) if lanes > 1 else (segment,)
+    shape = (*planned, *staged.values())
     time = sum(np.ix_(*(np.arange(size) * (segment // size) for size in shape)), np.zeros(1, int)) % segment
-    frequencies = np.ravel_multi_index([np.arange(segment + 1) % size for size in shape], shape)
     input_slots = np.empty(segment, np.intc)
     input_slots[time.ravel()] = np.arange(segment)
-    in_place = _CODELETS.issuperset(shape) or segment >= _SHORTEST_IN_PLACE
-    with _planning:
-        return Transform(Plan((*shape, lanes), in_place), input_slots, frequencies.astype(np.intc))
+
+    bins, outer, stages = np.arange(segment + 1), prod(planned), []
+    output_slots = np.ravel_multi_index([bins % size for size in planned], planned) if planned else 0 * bins
+    for prime, power in staged.items():
+        rest = power
+        while rest > 1:  # a prime that repeats does need twiddle factors, and leaves a bin's digits reversed
+            output_slots = output_slots * prime + bins // (power // rest) % prime
+            rest //= prime
+            twiddles = _roots(np.outer(np.arange(rest), np.arange(prime)), prime * rest)
+            inner = segment // (outer * prime) * 2 * columns // lanes
+            stages.append(Stage(outer, prime, inner, rest, _waves(prime), twiddles))
+            outer *= prime
+    in_place = _CODELETS.issuperset(planned) or segment >= _SHORTEST_IN_PLACE
+    layout = (*planned, prod(staged.values()) * columns)
+    plan = _fftw().Plan(layout, range(len(planned)), in_place) if planned else None
+    places = segment // 2 + 1
+    order = np.arange(_whole(places, lanes)) % places if lengthwise else None
+    return Transform(plan, tuple(stages), places, order, in_place, input_slots, output_slots.astype(np.intc))
+
+
+def _in_rows(segment: int, lanes: int) -> Transform:
+    """For one real segment at a time. FFTW is twice as fast at short contiguous rows as at one long transform."""
+
+    def nanoseconds(size: int) -> float:
+        """For two values, roughly."""
+        width = segment // size
+        in_fftw = 0.8 if width in _CODELETS else log2(width + 1) * (0.28 if width & (width - 1) else 0.16)
+        in_columns = (2.4 + 0.27 * _whole(size // 2, 4)) / lanes * _whole(width, lanes) / width
+        return (in_fftw + 0.3) * (size // 2 + 1) * 2 / size + in_columns
+
+    size = min((size for size in range(2, 130) if segment % size == 0), key=nanoseconds)
+    width, half = segment // size, size // 2
+    turns = np.arange(_whole(width, lanes)).reshape(-1, 1, lanes) * np.arange(1, half + 1)[:, None]
+    twiddles = _roots(turns, segment)
+    stage = Stage(1, size, width, 1, _waves(size), np.stack([twiddles.real, twiddles.imag], axis=2))
+    place = np.arange(_whole((half + 1) * width, lanes)).reshape(-1, 2, lanes // 2).swapaxes(1, 2).ravel()
+    bins = (place // width + place % width * size) % segment
+    places = half * width + (width if size % 2 else (width + 1) // 2)
+    plan = _fftw().Plan((half + 1, width), [1], False)
+    return Transform(plan, (stage,), places, np.minimum(bins, segment - bins))
 
 
 _cached = lru_cache(maxsize=32)(_make)
+
+
+@cache
+def _fftw() -> Any:
+    """pyfftw's extension is imported under a bare package, as the real one imports Dask and more of SciPy."""
+    with fork_waits:
+        spec = None if "pyfftw" in sys.modules else find_spec("pyfftw")
+        if spec is not None:
+            sys.modules["pyfftw"] = module_from_spec(spec)
+        try:
+            return imported("cohercast._kernels.fftw")
+        finally:
+            if spec is not None:
+                del sys.modules["pyfftw"]
+                sys.modules.pop("pyfftw.pyfftw", None)
 
 
 def _prime_powers(number: int) -> dict[int, int]:
@@ -73,8 +137,14 @@ def _merged(sizes: list[int]) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _waves(segment: int) -> Floats:
-    """exp(-2 pi i k t / segment) as (blocks of 4 bins, time, 4) complex numbers, for the first half of time."""
-    bins = segment // 2 + 1
-    k = np.arange(-(-bins // 4) * 4).reshape(-1, 1, 4)
-    return np.exp(-2j * np.pi * (k * np.arange(bins)[:, None] % segment) / segment).view(float)
+def _whole(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def _roots(turns: Integers, size: int) -> NDArray[np.complex128]:
+    return np.asarray(np.exp(-2j * np.pi * (turns % size) / size))
+
+
+def _waves(size: int) -> NDArray[np.complex128]:
+    bins, time = 1 + np.arange(_whole(size // 2, 4)), 1 + np.arange(size // 2)
+    return _roots(bins.reshape(-1, 1, 4) * time[:, None], size)

@@ -79,7 +79,7 @@ cdef void score_multiple(const Job* job, Scratch* scratch, const Group* group) n
     clear(matrices, job.bins * size)
     for j in range(job.history.channels):
         ahead = load_tile(job, &job.history, group, j, job.length, tile)
-        measure(scratch, tile, job.length, &histories[j])
+        measure(scratch, tile, job.length, &histories[j], False)
         poison += 0.0 * histories[j].variance
         transform_window(job, scratch, tile, &histories[j], ahead, 0, n, y)
         add_input(job, y, empty_bin_power(job, &histories[j]), matrices)
@@ -88,7 +88,7 @@ cdef void score_multiple(const Job* job, Scratch* scratch, const Group* group) n
 
     for j in range(job.actual.channels):
         ahead = load_tile(job, &job.actual, group, j, job.length, tile)
-        measure(scratch, tile, job.length, &moments)
+        measure(scratch, tile, job.length, &moments, False)
         transform_window(job, scratch, tile, &moments, ahead, 0, n, y)
         total, rest, floor = splat(0), splat(0), splat(0)
         for k in range(job.bins):

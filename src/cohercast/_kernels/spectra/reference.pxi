@@ -61,12 +61,6 @@ cdef inline void centre(Autoregression* model, Py_ssize_t size, vec count) noexc
     model.mean, model.variance = mean, squares * share
 
 
-cdef inline const vec* transformed(const Job* job, Scratch* scratch) noexcept nogil:
-    cdef double* target = scratch.transform if job.transform.in_place else scratch.transformed
-    job.transform.execute(job.transform.plan, scratch.transform, target)
-    return <const vec*>target
-
-
 cdef inline void put_pair(const Job* job, Scratch* scratch, Py_ssize_t t, vec real, vec imaginary) noexcept nogil:
     cdef vec* place = <vec*>scratch.transform + 2 * job.transform.input_slots[t]
     place[0], place[1] = even_lanes(real, imaginary), odd_lanes(real, imaginary)

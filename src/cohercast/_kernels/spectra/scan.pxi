@@ -18,12 +18,12 @@ cdef inline void prepare_segment(
     cdef Moments* moments = ring_moments(ring, index)
     cdef const vec* values = ring.tile + index * job.hop
     cdef Py_ssize_t t
-    measure(scratch, values, job.segment, moments)
+    measure(scratch, values, job.segment, moments, False)
     if is_unusable(moments.variance):  # a gap must not reach the other segment of the pair
         for t in range(job.segment):
             spare[t] = where_above(splat(LARGEST_VALUE * LARGEST_VALUE), moments.variance, values[t], splat(0))
         values = spare
-        measure(scratch, values, job.segment, moments)
+        measure(scratch, values, job.segment, moments, False)
     segment[0] = Segment(values, moments, <vec*>(moments + 1), <const char*>values, 0)
 
 
@@ -110,7 +110,7 @@ cdef void finish_steps(
 
 
 cdef void scan_chain(const Job* job, Scratch* scratch, Py_ssize_t piece) noexcept nogil:
-    cdef Py_ssize_t groups = (min(job.advance, job.instances) + LANES - 1) // LANES
+    cdef Py_ssize_t groups = vectors_for(min(job.advance, job.instances))
     cdef Py_ssize_t lead = piece % groups * LANES, width = min(<Py_ssize_t>LANES, job.advance - lead)
     cdef Py_ssize_t first = piece // groups * job.chain_steps * job.advance + lead
     if first >= job.instances:
@@ -146,9 +146,9 @@ cdef void scan_chain(const Job* job, Scratch* scratch, Py_ssize_t piece) noexcep
         if lag and i >= lag:
             step.x = futures[(i - lag) & (job.ring - 1)]
         else:
-            measure(scratch, tile + i * job.hop, job.length, &step.x)
+            measure(scratch, tile + i * job.hop, job.length, &step.x, False)
         step.future.tile = tile + i * job.hop + gap
-        measure(scratch, step.future.tile, job.length, &step.y)
+        measure(scratch, step.future.tile, job.length, &step.y, False)
         futures[i & (job.ring - 1)] = step.y
         gather_window(job, &past, i, &step.x, &step.history)
         gather_window(job, &ahead, i + lag, &step.y, &step.future.spectra)

@@ -15,6 +15,21 @@ cdef inline void clear(vec* values, Py_ssize_t count) noexcept nogil:
         values[i] = splat(0)
 
 
+cdef inline void add_to_band(const Job* job, vec* by_band, Py_ssize_t row, vec value) noexcept nogil:
+    cdef Py_ssize_t i
+    if job.lengthwise:
+        for i in range(LANES):
+            (<double*>&by_band[job.band_of_bin[row * LANES + i]])[i] += lane(value, i)
+    else:
+        by_band[job.band_of_bin[row]] += value
+
+
+cdef inline void finish_sums(const Job* job, vec* sums, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        sums[i] = per_instance(sums[i], job.lengthwise)
+
+
 cdef inline vec share_of_power(vec power, const Moments* future) noexcept nogil:
     return where_above(variation(future), splat(0), inverse_above(power, splat(0)), splat(NAN))
 
@@ -38,13 +53,15 @@ cdef void score_instance(
     cdef vec coherent, power = splat(0), explained = splat(0), least = empty_bin_power(job, x)
     cdef Py_ssize_t k, bands = job.bands
     clear(by_band, 2 * bands)
-    for k in range(job.bins):
+    for k in range(job.rows):
         coherent = coherent_power(&sums[k], inverse_above(sums[k].xx, least))
         power += sums[k].yy
         explained += coherent
         if bands:
-            by_band[job.band_of_bin[k]] += sums[k].yy
-            by_band[bands + job.band_of_bin[k]] += coherent
+            add_to_band(job, by_band, k, sums[k].yy)
+            add_to_band(job, by_band + bands, k, coherent)
+    power, explained = per_instance(power, job.lengthwise), per_instance(explained, job.lengthwise)
+    finish_sums(job, by_band, 2 * bands)
     future.poison = 0.0 * (x.variance + y.variance)
     future.per_power = share_of_power(power, y) + future.poison
     future.share = smaller(splat(1), explained * future.per_power)
@@ -54,11 +71,11 @@ cdef void score_instance(
 
 
 cdef inline void measure_errors(
-    Scratch* scratch, const vec* forecast, const vec* actual, Py_ssize_t count, vec* bias, vec* mse
+    const Job* job, Scratch* scratch, const vec* forecast, const vec* actual, vec* bias, vec* mse
 ) noexcept nogil:
     cdef vec[2] sums, squares
     cdef vec error
-    cdef Py_ssize_t t, i
+    cdef Py_ssize_t t, i, count = vectors_for(job.horizon) if job.lengthwise else job.horizon
     for i in range(2):
         sums[i], squares[i] = splat(0), splat(0)
     for t in range(0, count, 2):
@@ -67,7 +84,8 @@ cdef inline void measure_errors(
                 error = forecast[t + i] - actual[t + i]
                 sums[i] += error
                 squares[i] += error * error
-    bias[0], mse[0] = (sums[0] + sums[1]) * (1.0 / count), (squares[0] + squares[1]) * (1.0 / count)
+    bias[0] = per_instance(sums[0] + sums[1], job.lengthwise) * (1.0 / job.horizon)
+    mse[0] = per_instance(squares[0] + squares[1], job.lengthwise) * (1.0 / job.horizon)
     if is_unusable(mse[0]):
         note_overflow(scratch, forecast, count)
         note_overflow(scratch, actual, count)
@@ -87,13 +105,13 @@ cdef void score_model(
     cdef vec zero = splat(0), used = zero, mismatch = zero, error = zero
 
     cdef Ahead ahead = load_tile(job, &job.forecasts[model], group, 0, job.horizon, tile)
-    measure(scratch, tile, job.length, &moments)
-    measure_errors(scratch, tile, future.tile, job.horizon, &bias, &mse)
+    measure(scratch, tile, job.length, &moments, job.lengthwise)
+    measure_errors(job, scratch, tile, future.tile, &bias, &mse)
     point_at(job, segments, scratch.spectra, SEGMENT_BLOCK)
     while first < job.segments:
-        count = min(<Py_ssize_t>SEGMENT_BLOCK, job.segments - first)
+        count = min(job.block, job.segments - first)
         transform_window(job, scratch, tile, &moments, ahead, first, count, segments)
-        sum_products(job, &forecast, &actual, count, sums, job.bins, first > 0)
+        sum_products(job, &forecast, &actual, count, sums, job.rows, first > 0)
         first += count
         actual.segments += count
         if actual.offsets != NULL:
@@ -103,15 +121,18 @@ cdef void score_model(
     # plus |Sff - Sfy|^2 / Sff, which the right gain and phase would remove.
     least = empty_bin_power(job, &moments)
     clear(by_band, 2 * job.bands)
-    for k in range(job.bins):
+    for k in range(job.rows):
         inverse = inverse_above(sums[k].xx, least)
         coherent, wrong = coherent_power(&sums[k], inverse), sums[k].xx - sums[k].real
         used += coherent
         mismatch += wrong * inverse * wrong + sums[k].imaginary * inverse * sums[k].imaginary
         error += sums[k].yy - sums[k].real + wrong
         if job.bands:
-            by_band[job.band_of_bin[k]] += coherent
-            by_band[job.bands + job.band_of_bin[k]] += sums[k].yy - sums[k].real + wrong
+            add_to_band(job, by_band, k, coherent)
+            add_to_band(job, by_band + job.bands, k, sums[k].yy - sums[k].real + wrong)
+    used, mismatch = per_instance(used, job.lengthwise), per_instance(mismatch, job.lengthwise)
+    error = per_instance(error, job.lengthwise)
+    finish_sums(job, by_band, 2 * job.bands)
 
     poison = future.poison + 0.0 * mse
     used = used * future.per_power + poison
@@ -137,7 +158,7 @@ cdef void store_welch(
     cdef vec[5][LANES] blocks  # the last two are one run of (real, imaginary) pairs
     cdef Py_ssize_t block, i, k, part, count, bins = job.bins, plane = job.instances * job.bins
     cdef double* target
-    for block in range((bins + LANES - 1) // LANES):
+    for block in range(vectors_for(bins)):
         for i in range(LANES):
             k = min(<Py_ssize_t>(block * LANES) + i, bins - 1)
             scale = (job.density if k == 0 or 2 * k == job.segment else 2 * job.density) + poison
@@ -170,18 +191,22 @@ cdef void score_group(const Job* job, Scratch* scratch, const Group* group) noex
     future.tile, future.spectra = actual, y_spectra
     cdef Ahead x_ahead = load_tile(job, &job.history, group, 0, job.length, history)
     cdef Ahead y_ahead = load_tile(job, &job.actual, group, 0, job.horizon, actual)
-    measure(scratch, history, job.length, &x)
-    measure(scratch, actual, job.length, &y)
+    measure(scratch, history, job.length, &x, job.lengthwise)
+    measure(scratch, actual, job.length, &y, job.lengthwise)
     # Only models need the future's spectra again.
     point_at(job, x_segments, scratch.spectra, SEGMENT_BLOCK)
     point_at(job, y_spectra.segments, scratch.actual_spectra, job.segments if job.models else SEGMENT_BLOCK)
     while first < job.segments:
-        count = min(<Py_ssize_t>SEGMENT_BLOCK, job.segments - first)
-        for s in range(count):
-            a = cut(job, history, &x, first + s, x_segments[s], x_ahead)
-            b = cut(job, actual, &y, first + s, y_spectra.segments[s], y_ahead)
-            transform_pair(job, scratch, &a, &b)
-        sum_products(job, &x_spectra, &y_spectra, count, <BinSums*>scratch.sums, job.bins, first > 0)
+        count = min(job.block, job.segments - first)
+        if job.lengthwise:
+            transform_lengthwise(job, scratch, history, &x, x_ahead, first, count, x_segments)
+            transform_lengthwise(job, scratch, actual, &y, y_ahead, first, count, y_spectra.segments)
+        else:
+            for s in range(count):
+                a = cut(job, history, &x, first + s, x_segments[s], x_ahead)
+                b = cut(job, actual, &y, first + s, y_spectra.segments[s], y_ahead)
+                transform_pair(job, scratch, &a, &b)
+        sum_products(job, &x_spectra, &y_spectra, count, <BinSums*>scratch.sums, job.rows, first > 0)
         first += count
         if job.models:
             y_spectra.segments += count

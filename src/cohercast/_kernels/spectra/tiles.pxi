@@ -1,4 +1,4 @@
-# Reading windows into tiles, one instance a lane, and their means and variances.
+# Reading windows into tiles, and their means and variances.
 
 cdef double LARGEST_VALUE = 1e140  # squares must not overflow when summed
 
@@ -15,6 +15,15 @@ cdef struct Ahead:  # bytes to prefetch a little at a time, so that memory and a
 
 cdef struct Moments:  # the mean is level + excess, kept apart so that a large offset costs no precision
     vec level, excess, variance
+
+
+cdef inline Py_ssize_t vectors_for(Py_ssize_t values) noexcept nogil:
+    return (values + LANES - 1) // LANES
+
+
+cdef inline vec per_instance(vec sums, bint lengthwise) noexcept nogil:
+    """Lengthwise, each lane holds only a part of its instance's sum."""
+    return splat(lane_sum(sums)) if lengthwise else sums
 
 
 cdef inline void locate_group(const Job* job, Group* group, Py_ssize_t first, Py_ssize_t count) noexcept nogil:
@@ -107,6 +116,27 @@ cdef void load_rows(const Source* source, const char** rows, Py_ssize_t count, v
                 (<double*>(tile + t))[i] = read_value(source, rows[i] + t * source.per_time)
 
 
+cdef void load_lengthwise(
+    const Source* source, const char* row, Py_ssize_t count, bint difference, double* tile
+) noexcept nogil:
+    cdef Py_ssize_t t, done = 0, step = source.per_time, wanted = count + difference
+    cdef bint doubles = source.size == 8
+    if source.kind == b"f" and source.size >= 4:
+        if step == source.size:
+            done = wanted - wanted % LANES
+        for t in range(done // LANES):
+            (<vec*>tile)[t] = load_vector(row + t * LANES * step, doubles)
+        for t in range(done, wanted):
+            tile[t] = (<const double*>(row + t * step))[0] if doubles else (<const float*>(row + t * step))[0]
+    else:
+        for t in range(wanted):
+            tile[t] = read_value(source, row + t * step)
+    if difference:
+        for t in range(vectors_for(count)):
+            (<vec*>tile)[t] = (<vec*>(tile + 1))[t] - (<vec*>tile)[t]
+    (<vec*>(tile + count))[0] = splat(0)
+
+
 cdef inline void take_differences(vec* tile, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t t
     for t in range(count):
@@ -120,6 +150,9 @@ cdef inline Ahead load_tile(
     cdef (const char*)[LANES] rows
     cdef Py_ssize_t window = count * source.per_time, last = job.axes - 1
     locate_rows(job, source, group, channel, rows)
+    if job.lengthwise:
+        load_lengthwise(source, rows[0], count, job.difference, <double*>tile)
+        return Ahead(rows[0] + source.strides[last], window if source.per_time == source.size else 0)
     load_rows(source, rows, count + job.difference, tile)
     if job.difference:
         take_differences(tile, count)
@@ -141,14 +174,20 @@ cdef void note_overflow(Scratch* scratch, const vec* tile, Py_ssize_t count) noe
         scratch.overflow |= any_above(tile[t] * tile[t], splat(LARGEST_VALUE * LARGEST_VALUE))
 
 
-cdef inline void measure(Scratch* scratch, const vec* tile, Py_ssize_t count, Moments* moments) noexcept nogil:
+cdef inline void measure(
+    Scratch* scratch, const vec* tile, Py_ssize_t count, Moments* moments, bint lengthwise
+) noexcept nogil:
     """In one pass, about the first value: that is never far from the mean, and makes a constant exactly flat."""
     cdef vec[4] sums, squares
     cdef vec value, level = tile[0]
     cdef double share = 1.0 / count
-    cdef Py_ssize_t t, i
+    cdef Py_ssize_t t, i, left = count % LANES if lengthwise else 0
     for i in range(4):
         sums[i], squares[i] = splat(0), splat(0)
+    if lengthwise:
+        level, count = splat(lane(level, 0)), count // LANES
+        sums[0] = load_first(<const double*>(tile + count), left) - load_first(<const double*>&level, left)
+        squares[0] = sums[0] * sums[0]
     for t in range(0, count - 3, 4):
         for i in range(4):
             value = tile[t + i] - level
@@ -158,11 +197,11 @@ cdef inline void measure(Scratch* scratch, const vec* tile, Py_ssize_t count, Mo
         value = tile[t] - level
         sums[0] += value
         squares[0] += value * value
-    moments.level, moments.excess = level, ((sums[0] + sums[1]) + (sums[2] + sums[3])) * share
-    value = ((squares[0] + squares[1]) + (squares[2] + squares[3])) * share
+    moments.level, moments.excess = level, per_instance((sums[0] + sums[1]) + (sums[2] + sums[3]), lengthwise) * share
+    value = per_instance((squares[0] + squares[1]) + (squares[2] + squares[3]), lengthwise) * share
     moments.variance = value - moments.excess * moments.excess
     if is_unusable(value):
-        note_overflow(scratch, tile, count)
+        note_overflow(scratch, tile, count + (left > 0))
 
 
 cdef inline vec variation(const Moments* moments) noexcept nogil:

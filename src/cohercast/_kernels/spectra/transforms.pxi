@@ -29,11 +29,6 @@ cdef inline Segment cut(
 
 
 cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, const Segment* b) noexcept nogil:
-    if job.transform.waves != NULL:
-        transform_directly(job, scratch, a)
-        if b.spectrum != a.spectrum:
-            transform_directly(job, scratch, b)
-        return
     cdef vec* buffer = <vec*>scratch.transform
     cdef const int* slots = job.transform.input_slots
     cdef const vec* a_values = a.values
@@ -57,9 +52,7 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
         prefetch(b_ahead + t * b_pace)
         place = buffer + 2 * slots[t]
         place[0], place[1] = even_lanes(first, second), odd_lanes(first, second)
-    place = buffer if job.transform.in_place else <vec*>scratch.transformed
-    job.transform.execute(job.transform.plan, buffer, place)
-    buffer = place
+    buffer = <vec*>transformed(job, scratch)
 
     # With Z the transform of a + i b: A[k] = (Z[k] + conj Z[-k]) / 2 and B[k] = (Z[k] - conj Z[-k]) / 2i.
     cdef vec* a_out = a.spectrum
@@ -78,32 +71,6 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
         a_out[2 * k + 1] = (plus_imaginary - minus_imaginary) * a_size
 
 
-cdef void transform_directly(const Job* job, Scratch* scratch, const Segment* a) noexcept nogil:
-    """The DFT as a matrix product, on the even and odd halves, four bins at a time."""
-    cdef vec* folded = <vec*>scratch.transform
-    cdef const double* waves = job.transform.waves
-    cdef vec early, late, level = a.moments.level, excess = a.moments.excess
-    cdef vec[8] sums
-    cdef Py_ssize_t t, k, i, bins = job.bins, segment = job.segment
-    for t in range(bins):
-        early, late = (a.values[t] - level - excess) * job.window[t], splat(0)
-        if 0 < t < segment - t:
-            late = (a.values[segment - t] - level - excess) * job.window[segment - t]
-        prefetch(a.ahead + 2 * t * a.pace)
-        prefetch(a.ahead + (2 * t + 1) * a.pace)
-        folded[2 * t], folded[2 * t + 1] = early + late, early - late
-    for k in range(0, bins, 4):
-        for i in range(8):
-            sums[i] = splat(0)
-        for t in range(bins):
-            for i in range(8):
-                sums[i] += folded[2 * t + i % 2] * waves[i]
-            waves += 8
-        for i in range(8):
-            if 2 * k + i < 2 * bins:
-                a.spectrum[2 * k + i] = sums[i]
-
-
 cdef inline void transform_window(
     const Job* job, Scratch* scratch, const vec* tile, const Moments* moments, Ahead ahead,
     Py_ssize_t first, Py_ssize_t count, vec** spectra,
@@ -111,6 +78,9 @@ cdef inline void transform_window(
     """Segments of one window, paired with each other so that they share nothing with another series."""
     cdef Segment a, b
     cdef Py_ssize_t s, other
+    if job.lengthwise:
+        transform_lengthwise(job, scratch, tile, moments, ahead, first, count, spectra)
+        return
     for s in range(0, count, 2):
         other = min(s + 1, count - 1)
         a = cut(job, tile, moments, first + s, spectra[s], ahead)
@@ -121,7 +91,7 @@ cdef inline void transform_window(
 cdef inline void point_at(const Job* job, vec** pointers, double* memory, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t s
     for s in range(count):
-        pointers[s] = <vec*>memory + s * 2 * job.bins
+        pointers[s] = <vec*>memory + s * 2 * job.rows
 
 
 cdef inline BinSums no_sums() noexcept nogil:

@@ -233,15 +233,16 @@ def torch_score(x, y, f):
 
 
 LENGTHS = (24, 96, 192, 336, 720)
+LONG_TARGETS = {2048: 4, 3394: 1.5, 4096: 4, 16_384: 4, 16_396: 1.5, 65_536: 2.4}
 SCORINGS = [(n, dtype, f) for n in LENGTHS for dtype in ("float64", "float32") for f in ("", ", forecast")]
 
 
-@row("score, N = {}, {}{}", "instance", [*SCORINGS, *((n, "float64", "") for n in (101, 719, 2048, 65_536))])
+@row("score, N = {}, {}{}", "instance", [*SCORINGS, *((n, "float64", "") for n in (101, 719, *LONG_TARGETS))])
 def _(length, dtype, with_forecast):
     x, y, f = noise(3, max(8, 10**6 // length), length, dtype=dtype)
     f, listed = f if with_forecast else None, length in LENGTHS
     yield Contender("cohercast", partial(cc.score, x, y, f), len(x))
-    target = (8 if length == 96 else 4) if listed and dtype == "float64" else None
+    target = (8 if length == 96 else 4) if listed and dtype == "float64" else LONG_TARGETS.get(length)
     yield Contender("chunked NumPy", partial(baselines.chunked_score, x, y, f), len(x), target)
     for peer, build in (("jax", jax_score), ("torch", torch_score)):
         if installed(peer):
@@ -325,6 +326,14 @@ def _(length, horizon):
     yield Contender("cohercast", partial(cc.reference_error, x, y, 12), len(x))
     one_by_one = partial(baselines.reference_error, x[0], y[0], 12)
     yield Contender("NumPy and SciPy", one_by_one, 1, 100 if length == 96 else None)
+
+
+@row("evaluate, 7 x 24", "tick")
+def _():
+    base, observed, outcome = synthetic.stream(DAY, 8000)
+    run = partial(cc.OnlineReconciler(DAY).run, base, observed)
+    yield Contender("cohercast", partial(cc.evaluate, run(), base, outcome), 8000)
+    yield Contender("the run", run, 8000, 1 / 3)
 
 
 @row("frames.evaluate, 555 series, 20 cutoffs of 12", "row")

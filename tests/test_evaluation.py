@@ -94,13 +94,22 @@ def test_drift_finds_when_and_where_a_cycle_stops(rng):
 
 
 @pytest.mark.parametrize("freedom", [3.0, 20.0, np.inf])
-def test_crps_equals_its_integral(freedom):
-    law = scipy.stats.t(freedom, scale=np.sqrt(4 * (1 - 2 / freedom)))
-    below, above = (
-        scipy.integrate.quad(lambda x: law.cdf(x) ** 2, -np.inf, 1.5),
-        scipy.integrate.quad(lambda x: law.sf(x) ** 2, 1.5, np.inf),
-    )
-    assert crps(np.array(1.5), np.array(4.0), freedom) == pytest.approx(below[0] + above[0])
+def test_mean_crps_equals_its_definition(freedom):
+    law, outcomes = scipy.stats.t(freedom), 0.3 + 1.2 * scipy.stats.norm.ppf((np.arange(500) + 0.5) / 500)
+    x = np.linspace(-60, 60, 24_001)
+    exact = np.mean([scipy.integrate.trapezoid((cdf - (x >= y)) ** 2, x) for cdf in [law.cdf(x)] for y in outcomes])
+    assert crps(outcomes, lambda q: np.full(500, law.ppf(q))).mean() == pytest.approx(exact, rel=2e-3)
+
+
+def test_evaluate_takes_crps_from_the_forecasts_own_quantiles():
+    base, observed, outcome = stream(TREE, 1500)
+    f, q = cc.OnlineReconciler(TREE).run(base, observed), (np.arange(400) + 0.5) / 400
+    errors = (outcome - f.quantile(q))[:, 100:, 0]
+    table = cc.evaluate(f, base, outcome, skip=100, base_variance=np.full(8, 4.0))
+    assert table["crps_after"][0] == pytest.approx(2 * np.mean(errors * (q[:, None] - (errors < 0))), rel=3e-3)
+    z, normal = (outcome - base)[100:, 0] / 2, scipy.stats.norm
+    gaussian = 2 * np.mean(z * (2 * normal.cdf(z) - 1) + 2 * normal.pdf(z) - np.pi**-0.5)
+    assert table["crps_before"][0] == pytest.approx(gaussian, rel=3e-3)
 
 
 def test_the_table_by_level():

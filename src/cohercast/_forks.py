@@ -5,7 +5,7 @@ import os
 import threading
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -23,5 +23,7 @@ def imported(name: str) -> ModuleType:
 class cached_property(functools.cached_property[T_co]):
     """Without the lock that Python 3.11 shares between all of a class's instances."""
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
+    def __get__(self, instance: Any, owner: Any = None) -> T_co:  # type: ignore[override]
+        return cast(
+            T_co, self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
+        )

@@ -1,12 +1,15 @@
 """What reconciliation gained, level by level."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+from scipy.linalg.blas import daxpy
 
 from cohercast._checks import Floats, whole_number
 from cohercast._tables import Table
@@ -17,6 +20,7 @@ from cohercast.reconciliation.forecast import Forecast
 
 _BASE_FORGETTING = 0.995
 _SHORTEST_WINDOW = 12
+_CRPS_QUANTILES = 8
 
 
 def evaluate(
@@ -50,6 +54,7 @@ def evaluate(
     Notes
     -----
     `rrmse` is the percent fall in RMSE. SCP belongs to the outcomes, so reconciliation does not change it.
+    CRPS is taken from the same eight quantiles before and after.
     """
     hierarchy, (before, actual) = forecast.hierarchy, _aligned(forecast, base, outcome, skip)
     if base_variance is None:
@@ -57,17 +62,22 @@ def evaluate(
     else:
         spread = np.broadcast_to(by_label("base_variance", base_variance, hierarchy.nodes), before.shape)
     before, actual, spread = before[skip:], actual[skip:], spread[skip:]
-    after, variance, freedom = forecast.mean[skip:], forecast.variance[skip:], forecast.degrees_of_freedom[skip:]
-    paired = 0 * (before + after + actual)
-    columns = {"rrmse": _rrmse(*(_by_level(hierarchy, (actual - f) ** 2 + paired) for f in (before, after)))}
+    after = forecast.mean[skip:]
+    errors = actual - before, actual - after
+    paired = ~np.isnan(errors[0] + errors[1])
+    columns = {"rrmse": _rrmse(*(_by_level(hierarchy, error * error, paired) for error in errors))}
 
-    has_intervals = not np.isnan(variance).all()
-    paired = paired + 0 * spread + (0 * variance if has_intervals else 0)
-    half = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(spread)
-    columns["coverage_before"] = _by_level(hierarchy, (np.abs(actual - before) <= half) + paired)
-    columns["coverage_after"] = _by_level(hierarchy, _covered(forecast, actual, skip, level) + paired)
-    columns["crps_before"] = _by_level(hierarchy, crps(actual - before, spread, np.inf) + paired)
-    columns["crps_after"] = _by_level(hierarchy, crps(actual - after, variance, freedom) + paired)
+    covered, deviation, normal = _covered(forecast, actual, skip, level), np.sqrt(spread), NormalDist().inv_cdf
+    paired &= ~np.isnan(deviation)
+    if not (unknown := np.isnan(covered)).all():
+        paired &= ~unknown
+    values = {
+        "coverage_before": np.abs(errors[0]) <= normal((1 + level) / 2) * deviation,
+        "coverage_after": covered,
+        "crps_before": crps(errors[0], lambda q: normal(q) * deviation),
+        "crps_after": np.nan * actual if unknown.all() else crps(actual, lambda q: forecast.quantile(q)[skip:]),
+    }
+    columns |= {name: _by_level(hierarchy, value, paired) for name, value in values.items()}
 
     length = min(whole_number("length", length, least=6), len(actual) // 2)
     columns |= {name: np.full(len(hierarchy.levels), np.nan) for name in ("scp", "lur_before", "lur_after")}
@@ -123,20 +133,20 @@ def coverage(
     return Table({"level": names * len(levels), "nominal": np.repeat(levels, len(names)), "coverage": np.ravel(shares)})
 
 
-def crps(error: Floats, variance: Floats, freedom: Floats | float) -> Floats:
-    """The continuous ranked probability score of a Student-t, or of a Gaussian where `freedom` is infinite."""
-    from scipy import special
+def crps(outcome: Floats, quantile: Callable[[float], Floats]) -> Floats:
+    """The continuous ranked probability score: twice the pinball loss, integrated over q by Gauss and Legendre's rule.
 
-    gaussian = bool(np.all(np.isinf(freedom)))
-    scale = np.sqrt(variance * (1 - 2 / freedom))
-    z = np.clip(error / np.where(scale > 0, scale, 1), -1e100, 1e100)
-    if gaussian:
-        below, rest = special.ndtr(z), np.sqrt(2 / np.pi) * np.exp(-z * z / 2) - 1 / np.sqrt(np.pi)
-    else:
-        beta = special.beta(0.5, freedom / 2)
-        decay = (1 + z * z / freedom) ** ((1 - freedom) / 2) - special.beta(0.5, freedom - 0.5) / beta
-        below, rest = special.stdtr(freedom, z), 2 * np.sqrt(freedom) / (freedom - 1) / beta * decay
-    return np.asarray(np.where(scale == 0, np.abs(error), error * (2 * below - 1) + scale * rest))
+    The rule's error changes sign with the outcome, so a mean of these is far more exact than any one of them.
+    `quantile` must return a new array.
+    """
+    nodes, weights = np.polynomial.legendre.leggauss(_CRPS_QUANTILES)
+    total = np.zeros(outcome.size)
+    for q, weight in zip((nodes + 1) / 2, weights, strict=True):
+        excess = quantile(q).reshape(-1)
+        excess -= outcome.reshape(-1)
+        total = daxpy(excess, total, a=-weight * q)
+        total = daxpy(np.maximum(excess, 0, out=excess), total, a=weight)
+    return total.reshape(outcome.shape)
 
 
 def _aligned(forecast: Forecast, base: ArrayLike, outcome: ArrayLike, skip: int) -> tuple[Floats, Floats]:
@@ -159,11 +169,12 @@ def _covered(forecast: Forecast, actual: Floats, skip: int, level: float) -> Flo
     return np.asarray(((lower <= actual) & (actual <= upper)) + 0 * (lower + actual))
 
 
-def _by_level(hierarchy: Hierarchy, values: Floats) -> Floats:
-    """The mean of what is not NaN."""
-    rows = values.reshape(-1, values.shape[-1])
+def _by_level(hierarchy: Hierarchy, values: NDArray[Any], known: NDArray[np.bool_] | None = None) -> Floats:
+    """The mean of what is known; by default, of what is not NaN."""
+    known = ~np.isnan(values) if known is None else known
     sums, counts = (
-        np.bincount(hierarchy.level_index, v) for v in (np.nansum(rows, axis=0), (~np.isnan(rows)).sum(axis=0))
+        np.bincount(hierarchy.level_index, np.einsum("ij->j", v.reshape(-1, v.shape[-1]), dtype=float))
+        for v in (np.where(known, values, 0), known)
     )
     return np.asarray(ratio(sums, counts))
 
@@ -176,8 +187,11 @@ def _trailing_variance(squares: Floats, delay: int) -> Floats:
     from scipy.signal import lfilter
 
     known = ~np.isnan(squares)
+    counted = known.reshape(len(known), -1)[:, :1].reshape(-1, *[1] * (known.ndim - 1))
+    if (known != counted).any():  # usually, all nodes have their gaps together
+        counted = known
     sums, weights = (
-        lfilter([1.0], [1.0, -_BASE_FORGETTING], v, axis=0) for v in (np.where(known, squares, 0), 1.0 * known)
+        lfilter([1.0], [1.0, -_BASE_FORGETTING], v, axis=0) for v in (np.where(known, squares, 0), 1.0 * counted)
     )
     variance = np.full(squares.shape, np.nan)
     variance[delay:] = ratio(sums, weights)[: max(len(squares) - delay, 0)]

@@ -1,5 +1,7 @@
 """`Summary`: scores and errors accumulated batch by batch, in memory that does not grow with the windows."""
 
+from __future__ import annotations
+
 import copy
 import os
 from collections.abc import Iterable, Mapping
@@ -91,7 +93,7 @@ class Summary:
         return self._sums
 
     @classmethod
-    def of(cls, sums: Sums) -> "Summary":
+    def of(cls, sums: Sums) -> Summary:
         summary = cls()
         summary._sums = sums
         return summary
@@ -154,14 +156,14 @@ class Summary:
         work = partial(_of_scores, settings, scores.grid, tuple(scores.models))
         self._absorb(blocks.total(work, views, self._windows(start, len(views[0]), spacing)))
 
-    def merge(self, other: "Summary") -> None:
+    def merge(self, other: Summary) -> None:
         """Add a summary of the same settings and models, such as another partition's. ``a + b`` makes a new one."""
         if other._sums is not None and self._sums is None:  # it takes on what was left at its default
             asked = {name: value for name, value in self._asked.items() if value != Summary()._asked[name]}
             require_same({"segments": {}, **asked}, other.settings)
         self._absorb(other._sums)
 
-    def __add__(self, other: "Summary") -> "Summary":
+    def __add__(self, other: Summary) -> Summary:
         result = copy.copy(self)
         result.merge(other)
         return result
@@ -249,7 +251,7 @@ class Summary:
             scratch.write_text(text, encoding="utf-8")
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Summary":
+    def load(cls, path: str | os.PathLike[str]) -> Summary:
         return cls.of(result_json.decode(Path(path)))
 
     def __repr__(self) -> str:

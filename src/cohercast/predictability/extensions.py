@@ -4,6 +4,8 @@ The paper's formulas for these were not at hand. Both use a regularised multiple
 own noise floor, that docs/mathematics.md defines.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod

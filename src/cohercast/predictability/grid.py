@@ -1,5 +1,6 @@
 """How a window is cut into segments and bins, and what follows from that alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -43,7 +44,7 @@ class Grid:
     def without_segments(cls, values: int, window: Window, bands: BandsLike, difference: bool) -> "Grid":
         return cls(max(values - bool(difference), 0), 0, 0, _hashable(window), as_bands(bands), bool(difference))
 
-    @property
+    @cached_property
     def segments(self) -> int:
         return (self.length - self.segment) // self.hop + 1 if self.segment else 0
 
@@ -98,7 +99,7 @@ class Grid:
         spectrum = np.fft.rfft(self.taper)
         return spectrum[: np.flatnonzero(np.abs(spectrum) > 1e-14 * np.abs(spectrum).max())[-1] + 1]
 
-    @property
+    @cached_property
     def band_count(self) -> int:
         return 0 if self.bands is None else len(self.bands.names)
 
@@ -117,6 +118,11 @@ def make_grid(
     values: int, segment: int | None, overlap: float, window: Window, bands: BandsLike = None, difference: bool = False
 ) -> Grid:
     """The grid for windows of this many values, or an error that says what would work."""
+    plain = segment is bands is None and type(window) is str and type(overlap) is float and values <= 4 * LONGEST_CACHED
+    return (_plain_grid if plain else _checked_grid)(values, segment, overlap, window, bands, bool(difference))
+
+
+def _checked_grid(values: int, segment: int | None, overlap: float, window: Any, bands: Any, difference: bool) -> Grid:
     length, taper = values - bool(difference), _hashable(window)
     if not 0 <= real_number("overlap", overlap) < 1:
         raise ValueError(f"overlap is a share of the segment, at least 0 and below 1; got {overlap}")
@@ -136,6 +142,9 @@ def make_grid(
     grid = Grid(length, segment, _hop(segment, overlap), taper, as_bands(bands), bool(difference), overlap)
     refuse_dense(f"the spectra of {grid.segments:,} segments", grid.segments * segment, "use less overlap", 2**33)
     return _known(grid) if length <= 4 * LONGEST_CACHED else grid
+
+
+_plain_grid: Callable[..., Grid] = lru_cache(maxsize=32)(_checked_grid)  # the checks outlast a small job
 
 
 def grid_for(

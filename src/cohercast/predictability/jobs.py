@@ -39,11 +39,13 @@ class Lags(NamedTuple):
 
 def is_lazy(values: object) -> bool:
     """Whether this is a Dask array."""
-    return hasattr(values, "map_blocks") and hasattr(values, "numblocks")
+    return type(values) is not np.ndarray and hasattr(values, "map_blocks") and hasattr(values, "numblocks")
 
 
 def as_series(name: str, values: Any) -> Any:
     """An array with a time axis, left lazy if it is."""
+    if type(values) is np.ndarray and values.dtype.kind == "f" and 1 <= values.ndim <= AXES:
+        return values
     if hasattr(values, "dims") and is_lazy(getattr(values, "data", None)):  # xarray over Dask
         values = values.data
     if is_lazy(values):  # each block is read as a whole array would be
@@ -87,6 +89,8 @@ def time_last(values: Any, axis: int) -> Any:
 
 def require_alike(names: tuple[str, str], first: Any, second: Any, axis: int) -> None:
     """The same shape, but for the length of time."""
+    if first.shape == second.shape:
+        return
     shapes = [(*values.shape[:axis], *values.shape[axis + 1 :]) for values in (first, second)]
     if first.ndim != second.ndim or shapes[0] != shapes[1]:
         raise ValueError(
@@ -104,8 +108,9 @@ def require_shape(forecasts: Mapping[str, Any], shape: tuple[int, ...], meaning:
 def driver_for(kind: str, grid: Grid | Lags, instances: int, horizon: int, models: int) -> Driver:
     kernel, size = _kernels.variant("spectra"), grid.segment * grid.segments
     few = instances <= max(1, kernel.lanes // 3)
-    lengthwise = kind == "score" and (few or grid.segment >= _SHORTEST_LENGTHWISE or kernel.lanes * size > _LARGEST_GROUP)
-    if not lengthwise and (few or kernel.lanes * size > _LARGEST_GROUP):
+    unsuited = few or kernel.lanes * size > _LARGEST_GROUP  # to one instance a lane
+    lengthwise = kind == "score" and (unsuited or grid.segment >= _SHORTEST_LENGTHWISE)
+    if unsuited and not lengthwise:
         fitting = (k for k in _kernels.narrowing("spectra") if not few and k.lanes * size <= _LARGEST_GROUP)
         kernel = next(fitting, None) or imported("cohercast._kernels.spectra_single")
     transform = transform_for(grid.segment, kernel.lanes, lengthwise)

@@ -1,5 +1,7 @@
 """`reference_error`, and the errors that need no spectrum and so exist for any lengths."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,5 +1,7 @@
 """What scoring returns. Every array is shaped like the input without its time axis."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -53,7 +55,7 @@ class ModelScores:
         The last two add up to `used_share`, and to `mse` less ``bias**2``.
     """
 
-    def __init__(self, rows: Values, scores: "Scores") -> None:
+    def __init__(self, rows: Values, scores: Scores) -> None:
         self.mse, self.lur, self.used_share, self.bias, self.gain_phase_error, self.removed_share = (
             rows[i] for i in range(MODEL_FIELDS)
         )
@@ -118,7 +120,7 @@ class Scores:
 
     def __init__(self, rows: Values, grid: Grid, models: tuple[str, ...] = (), floor: Values = None) -> None:
         self._rows, self.grid, self.length, self._floor = rows, grid, grid.length, floor
-        self.coherent_share, self.mse_bound, self.scp, self.variance = (rows[i] for i in range(INSTANCE_FIELDS))
+        self.coherent_share, self.mse_bound, self.scp, self.variance = rows[0], rows[1], rows[2], rows[3]
         first, each = row_count(grid, 0), MODEL_FIELDS + 2 * grid.band_count
         self._bands = rows[INSTANCE_FIELDS:first]
         self.models = {name: ModelScores(rows[first + i * each :][:each], self) for i, name in enumerate(models)}
@@ -148,19 +150,19 @@ class Scores:
     def lur(self) -> Values:
         return self._only_model().lur
 
-    def compute(self) -> "Scores":
+    def compute(self) -> Scores:
         """These scores as NumPy arrays, if they came from Dask arrays."""
         scores = Scores(np.asarray(self._rows), self.grid, tuple(self.models), self._floor)
         scores.origin_axis, scores.stride = self.origin_axis, self.stride
         return scores
 
-    def origins_first(self) -> "Scores":
+    def origins_first(self) -> Scores:
         """A scan's scores with the origins moved to the first axis."""
         if not self.origin_axis:
             return self
         return Scores(np.moveaxis(self._rows, self.origin_axis + 1, 1), self.grid, tuple(self.models))
 
-    def flattened(self) -> "Scores":
+    def flattened(self) -> Scores:
         """With one axis of instances."""
         return Scores(self._rows.reshape(len(self._rows), -1), self.grid, tuple(self.models))
 

@@ -1,5 +1,7 @@
 """`welch`, `score` and `scan`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -164,15 +166,17 @@ def scan(
 
 
 def _score_rows(arrays: list[NDArray[Any]], grid: Grid, axis: int, names: tuple[str, ...], workers: int) -> Floats:
-    history, actual, *forecasts = (jobs.time_last(values, axis) for values in arrays)
-    named = {"history": arrays[0], "actual": arrays[1]} | jobs.labelled(dict(zip(names, arrays[2:], strict=True)))
+    def named() -> dict[str, Any]:
+        return {"history": arrays[0], "actual": arrays[1]} | jobs.labelled(dict(zip(names, arrays[2:], strict=True)))
+
+    history, actual, *forecasts = [jobs.time_last(values, axis) for values in arrays]
     history = history[..., -grid.length - grid.difference :]
-    if not grid.segments:
-        jobs.refuse_overflow(named | {"history": history})
+    if not grid.segment:
+        jobs.refuse_overflow(named() | {"history": history})
         return _rows_without_spectra(grid, history, actual, forecasts)
     rows = np.empty((row_count(grid, len(names)), *history.shape[:-1]))
     if jobs.run("score", grid, history, actual, forecasts, rows, workers):
-        raise jobs.overflow_error(named)
+        raise jobs.overflow_error(named())
     return rows
 
 

@@ -50,7 +50,8 @@ def _make(segment: int, lanes: int, lengthwise: bool) -> Transform:
         return _in_rows(segment, lanes)
     # A DFT of coprime lengths a b is an a x b one with permuted indices and no twiddle factors (Good-Thomas).
     # The permutations cost nothing, as windowing writes every value anyway, and FFTW plans this form far better.
-    staged = {p: power for p, power in powers.items() if lanes > 1 and p not in _CODELETS and p <= _LARGEST_STAGE * lanes}
+    largest = _LARGEST_STAGE * lanes if lanes > 1 else 0
+    staged = {prime: power for prime, power in powers.items() if prime not in _CODELETS and prime <= largest}
     planned = _merged(sorted(powers[p] for p in powers if p not in staged)) if lanes > 1 else (segment,)
     shape = (*planned, *staged.values())
     time = sum(np.ix_(*(np.arange(size) * (segment // size) for size in shape)), np.zeros(1, int)) % segment

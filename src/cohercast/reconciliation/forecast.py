@@ -1,5 +1,7 @@
 """Reconciled forecasts and their predictive distributions."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -58,7 +60,7 @@ class Forecast(ABC):
     @abstractmethod
     def _sample_leaves(self, count: int, rng: np.random.Generator) -> Floats: ...
 
-    def __getitem__(self, rows: Any) -> "Forecast":
+    def __getitem__(self, rows: Any) -> Forecast:
         """Some of the forecasts, by any NumPy index of the axes before the nodes."""
         return gaussian(self.hierarchy, self.mean[rows], self.variance[rows], self._nonnegative)
 
@@ -72,7 +74,7 @@ class Forecast(ABC):
         values = self._quantile(float(levels))
         return values if self._nonnegative is False else np.maximum(values, 0, out=values, where=self._nonnegative)
 
-    def overridden(self, values: ArrayLike) -> "Forecast":
+    def overridden(self, values: ArrayLike) -> Forecast:
         """These forecasts with some nodes set by hand. The leaves under those move to suit, and intervals move along.
 
         `values` is shaped like `mean`, with NaN for what is left alone. Uncertain leaves take more of a change.
@@ -181,7 +183,7 @@ class SpreadForecast(Forecast):
         root = self._leaf_root()
         return self._node_covariance(root @ root.swapaxes(-1, -2))
 
-    def _with(self, mean: Floats, spread: Floats) -> "SpreadForecast":
+    def _with(self, mean: Floats, spread: Floats) -> SpreadForecast:
         result = SpreadForecast((mean, spread, None), (self.hierarchy, self._reader, self._lead_axes))
         result._nonnegative = self._nonnegative
         return result

@@ -1,5 +1,7 @@
 """The report on reconciliation: what was found, in words, and then the tables and pictures behind it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np

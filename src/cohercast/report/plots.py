@@ -1,5 +1,7 @@
 """One function a picture. Each returns a `matplotlib.figure.Figure`, and none touches pyplot's state."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ParamSpec

@@ -1,5 +1,7 @@
 """The Gaussian forecasts that batch methods give."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from itertools import chain
 from statistics import NormalDist
@@ -78,7 +80,7 @@ class BatchForecast(Forecast):
 
     __slots__ = ("_base", "_parts", "_variance", "reconciler")
 
-    def __init__(self, reconciler: "BatchReconciler", mean: Floats, base: Floats, parts: list[Part]) -> None:
+    def __init__(self, reconciler: BatchReconciler, mean: Floats, base: Floats, parts: list[Part]) -> None:
         self.reconciler, self.mean, self.skipped, self._parts = reconciler, mean, None, parts
         self.hierarchy, self._nonnegative = reconciler.hierarchy, reconciler.nonnegative
         # Kept only where the errors depend on it; otherwise any array of its shape will do.

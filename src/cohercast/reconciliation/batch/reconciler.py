@@ -1,5 +1,7 @@
 """Batch reconciliation: `fit` and `reconcile`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any
 

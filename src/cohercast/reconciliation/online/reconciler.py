@@ -1,5 +1,7 @@
 """The `OnlineReconciler` class."""
 
+from __future__ import annotations
+
 import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -266,7 +268,7 @@ class OnlineReconciler:
             spread_out = values.reshape(len(values), *[1] * (4 - values.ndim), *values.shape[1:])
             carrying.warm_start(self._state, spread_out, one_step=values.ndim == 2)
 
-    def with_hierarchy(self, hierarchy: Hierarchy) -> "OnlineReconciler":
+    def with_hierarchy(self, hierarchy: Hierarchy) -> OnlineReconciler:
         """A copy for a changed hierarchy. It keeps what was learned about the nodes that remain, matched by name."""
         if require_hierarchy(hierarchy).period != self.hierarchy.period:
             raise ValueError(f"the new hierarchy spans {hierarchy.period} ticks, but this one {self.hierarchy.period}")
@@ -274,12 +276,12 @@ class OnlineReconciler:
             raise ValueError("a Prior with a matrix belongs to one hierarchy; start a new reconciler for another")
         return self._changed(hierarchy, fixed=set(hierarchy.nodes).intersection(self.settings.fixed))
 
-    def with_horizons(self, horizons: Sequence[int]) -> "OnlineReconciler":
+    def with_horizons(self, horizons: Sequence[int]) -> OnlineReconciler:
         """A copy that also has these horizons, which start from nothing. It lists them all in rising order."""
         merged = {*self.settings.horizons, *(whole_number("a horizon", ahead) for ahead in horizons)}
         return self._changed(self.hierarchy, horizon=sorted(merged))
 
-    def member(self, index: int) -> "OnlineReconciler":
+    def member(self, index: int) -> OnlineReconciler:
         """A copy of one member of a fleet, as a lone reconciler."""
         index = whole_number("member", index, 0, self._model.members - 1)
         return self._changed(self.hierarchy, slice(index, index + 1), batch=None)
@@ -295,7 +297,7 @@ class OnlineReconciler:
             return self.save(file)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> "OnlineReconciler":
+    def load(cls, path: str | os.PathLike[str] | IO[bytes]) -> OnlineReconciler:
         """Continue from what `save` wrote, at a path or in a seekable file. Loading runs no code from it."""
         if not isinstance(path, str | os.PathLike):
             return cls._of(*saved.read(path, str(getattr(path, "name", "the content"))))
@@ -308,7 +310,7 @@ class OnlineReconciler:
         return file.getvalue()
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "OnlineReconciler":
+    def from_bytes(cls, content: bytes) -> OnlineReconciler:
         return cls.load(io.BytesIO(content))
 
     __getstate__ = to_bytes
@@ -321,7 +323,7 @@ class OnlineReconciler:
         return f"OnlineReconciler({self.hierarchy}, {self.ticks} ticks{chosen})"
 
     @classmethod
-    def _of(cls, state: State, notes: dict[str, Any]) -> "OnlineReconciler":
+    def _of(cls, state: State, notes: dict[str, Any]) -> OnlineReconciler:
         reconciler = cls.__new__(cls)
         reconciler._adopt(state, notes)
         return reconciler
@@ -330,7 +332,7 @@ class OnlineReconciler:
     def _axes_sizes(self) -> tuple[int, int]:
         return self._model.members, len(self.settings.horizons)
 
-    def _changed(self, hierarchy: Hierarchy, members: slice = slice(None), **changes: Any) -> "OnlineReconciler":
+    def _changed(self, hierarchy: Hierarchy, members: slice = slice(None), **changes: Any) -> OnlineReconciler:
         old, settings = self._model, checked_settings(hierarchy, **vars(self.settings) | changes)
         model = Model(hierarchy, settings, old.regressors, old.takes_stated, old.constants)
         with self._engine:

@@ -1,5 +1,7 @@
 """An online reconciler's settings, checked once."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,5 +1,7 @@
 """What a reconciler has learned, formed on request: a tick needs none of it."""
 
+from __future__ import annotations
+
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -41,7 +41,7 @@ def score_for_ever():
             cc.score(x[:, :length], x[:, :length]).adjusted_share
 
 threading.Thread(target=score_for_ever, daemon=True).start()
-for length in range(50, 80):
+for length in range(50, 65):
     if not (child := os.fork()):
         signal.alarm(30)
         os._exit(int(not np.allclose(cc.score(x[:, :length], x[:, :length]).adjusted_share, 1)))

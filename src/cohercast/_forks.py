@@ -24,6 +24,5 @@ class cached_property(functools.cached_property[T_co]):
     """Without the lock that Python 3.11 shares between all of a class's instances."""
 
     def __get__(self, instance: Any, owner: Any = None) -> T_co:  # type: ignore[override]
-        return cast(
-            T_co, self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
-        )
+        value = self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))
+        return cast(T_co, value)

@@ -1,5 +1,7 @@
 """The `Hierarchy` class."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -64,7 +66,7 @@ class Hierarchy:
         self._given_labels = parts.level_labels
 
     @classmethod
-    def from_edges(cls, edges: graph.Edges) -> "Hierarchy":
+    def from_edges(cls, edges: graph.Edges) -> Hierarchy:
         """From a mapping of parents to children, or from (parent, child) pairs.
 
         A node may have several parents, so long as no node counts a leaf twice. For other weights than 1, map
@@ -83,7 +85,7 @@ class Hierarchy:
         agg: Any,
         names: Iterable[Any] | None = None,
         levels: Mapping[Any, Iterable[Any]] | Iterable[Any] | None = None,
-    ) -> "Hierarchy":
+    ) -> Hierarchy:
         """From an aggregation matrix.
 
         Parameters
@@ -104,7 +106,7 @@ class Hierarchy:
         return cls(Structure(matrix, nodes, None if levels is None else structure.labels_from(levels, nodes)))
 
     @classmethod
-    def from_keys(cls, frame: Any, levels: Iterable[str | Sequence[str]]) -> "Hierarchy":
+    def from_keys(cls, frame: Any, levels: Iterable[str | Sequence[str]]) -> Hierarchy:
         """From columns of keys, nested or crossed.
 
         Parameters
@@ -124,7 +126,7 @@ class Hierarchy:
         return cls(keys.from_keys(frame, levels))
 
     @classmethod
-    def from_constraints(cls, matrix: Any, names: Iterable[Any] | None = None) -> "Hierarchy":
+    def from_constraints(cls, matrix: Any, names: Iterable[Any] | None = None) -> Hierarchy:
         """From constraints ``matrix @ values = 0``, which may be redundant.
 
         The nodes keep the order of the columns. The earliest columns that the constraints
@@ -136,7 +138,7 @@ class Hierarchy:
         return cls(constraints.from_constraints(sparse, nodes))
 
     @classmethod
-    def temporal(cls, orders: Iterable[int], how: str = "sum") -> "Hierarchy":
+    def temporal(cls, orders: Iterable[int], how: str = "sum") -> Hierarchy:
         """Blocks of time, each the ``"sum"`` or the ``"mean"`` of its ticks. The longest block is the period.
 
         Examples
@@ -146,7 +148,7 @@ class Hierarchy:
         """
         return cls(temporal.temporal(orders, how))
 
-    def cross(self, blocks: "Hierarchy") -> "Hierarchy":
+    def cross(self, blocks: Hierarchy) -> Hierarchy:
         """The cross-temporal hierarchy of these nodes over temporal `blocks`, with nodes named ``node@block``."""
         if not isinstance(blocks, Hierarchy) or self.period > 1 or not 1 < blocks.period == len(blocks.leaves):
             raise ValueError("cross takes a hierarchy of series and then a temporal one: regions.cross(day)")
@@ -158,7 +160,7 @@ class Hierarchy:
             scratch.write_text(json.dumps(files.as_document(self._structure), ensure_ascii=False), encoding="utf-8")
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Hierarchy":
+    def load(cls, path: str | os.PathLike[str]) -> Hierarchy:
         """From a file that `save` wrote."""
         try:
             return cls(files.from_document(json.loads(Path(path).read_bytes())))

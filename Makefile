@@ -9,7 +9,7 @@ SOURCES := $(shell find src -type f -not -name '*.pyc') meson.build meson.option
 # One core, and the BLAS kernels that NumPy would pick for itself.
 ONE_CORE := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 POLARS_MAX_THREADS=1
 
-.PHONY: install demo test test-slow test-packaging lint sanitize bench bench-check bench-compare peers clean
+.PHONY: install demo test test-slow test-packaging lint docs sanitize bench bench-check bench-compare peers clean
 
 install: $(VENV)/.installed
 
@@ -30,6 +30,9 @@ lint: $(VENV)/.lint $(VENV)/.tests
 	ruff format --check .
 	cython-lint $$(find src examples -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi')
 	mypy
+
+docs: $(VENV)/.docs $(VENV)/.tests install
+	$(PY) -m sphinx --quiet --fresh-env --fail-on-warning docs build/docs
 
 sanitize: $(VENV)/.tests
 	CC=gcc $(PIP) --no-build-isolation --no-deps --upgrade --target build/sanitize/site -Cbuild-dir=build/sanitize/objects \
@@ -72,4 +75,8 @@ $(VENV)/.tests: $(VENV)/.build
 
 $(VENV)/.lint: $(VENV)/.build
 	$(PIP) --group lint
+	touch $@
+
+$(VENV)/.docs: $(VENV)/.build
+	$(PIP) --group docs
 	touch $@

@@ -1,5 +1,7 @@
 import json
 import os
+import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from cohercast import _kernels
 from cohercast.cli import main
 
+RELEASE = "8f6fbdd"  # 0.1.0
 EDGES = {"total": ["east", "west"], "east": ["a", "b", "c"], "west": ["d", "e"]}
 
 settings.register_profile(
@@ -25,6 +28,14 @@ def isa(request, monkeypatch):
 
 
 @pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, and Python then raises no KeyboardInterrupt."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 
@@ -34,6 +45,18 @@ def data():
     if not os.environ.get("COHERCAST_DATA"):
         pytest.skip("COHERCAST_DATA does not name the folder of public data sets")
     return Path(os.environ["COHERCAST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A folder with the README and the manual of release 0.1.0."""
+    command = f"git archive {RELEASE} README.md docs"
+    archive = subprocess.run(command, shell=True, cwd=Path(__file__).parent.parent, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"release 0.1.0, commit {RELEASE}, is not in this checkout")
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
 
 
 @pytest.fixture

@@ -218,6 +218,7 @@ def test_two_threads_on_one_reconciler_never_corrupt_it():
 @pytest.mark.parametrize(
     ("ticks", "settings"), [(100_000, {}), (6000, {"batch": 24, "workers": 2}), (100_000, {"window": 4})], ids=str
 )
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_a_run_at_a_whole_tick(ticks, settings, rng):
     members = (settings["batch"],) if "batch" in settings else ()
     base, observed = rng.normal(size=(ticks, *members, 60)), rng.normal(size=(ticks, *members, 10))

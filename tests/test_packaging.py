@@ -117,8 +117,10 @@ def test_frames_of_other_libraries(nixtla):
     nixtla.python("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", ROOT / "tests/other_libraries.py")
 
 
-def test_real_statsforecast_output_goes_through_the_readmes_lines(nixtla):
-    lines = next(block for block in python_blocks(ROOT / "README.md") if "statsforecast" in block)
+@pytest.mark.parametrize("version", ["current", "released"])
+def test_real_statsforecast_output_goes_through_the_readmes_lines(version, request, nixtla):
+    root = ROOT if version == "current" else request.getfixturevalue("released")
+    lines = next(block for block in python_blocks(root / "README.md") if "statsforecast" in block)
     assert len([line for line in lines.splitlines() if line.strip()]) < 10
     checks = """
 wide = cv.pivot(index=["cutoff", "ds"], columns="unique_id", values="SeasonalNaive/online")

@@ -16,6 +16,8 @@ from cohercast.io import hierarchies, reading
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STATES = ("tuned", "mint", "windowed", "frames")
+# Stored intervals came from 1,000 bootstrap draws, which are now a closed form. This is two standard errors of a width.
+BOOTSTRAP_NOISE = 2 / np.sqrt(2 * 1000)
 JUNK = st.sampled_from(
     [None, True, -1, 0, 1, 3, 2**31 - 1, 2**70, 1e300, "", "auto", [], [2**31 - 1], [[]], {}, ["a"] * 3]
 )
@@ -31,9 +33,13 @@ def test_a_version_1_result_gives_the_tables_that_it_holds():
         for row, stored in zip(getattr(summary, table)().rows(), document[table], strict=True):
             labels = [key for key, value in stored.items() if isinstance(value, str)]
             assert [row.pop(key) for key in labels] == [stored.pop(key) for key in labels]
-            assert row == pytest.approx(
-                {key: np.nan if v is None else v for key, v in stored.items()}, rel=0.05, nan_ok=True
-            )
+            expected = {key: np.nan if value is None else value for key, value in stored.items()}
+            for lower in [key for key in stored if key.endswith("lower")]:
+                ends = lower, lower.replace("lower", "upper")
+                found, drawn = ([cells.pop(end) for end in ends] for cells in (row, expected))
+                assert sum(found) == pytest.approx(sum(drawn), rel=1e-12, nan_ok=True)
+                assert np.ptp(found) == pytest.approx(np.ptp(drawn), rel=BOOTSTRAP_NOISE, nan_ok=True)
+            assert row == pytest.approx(expected, rel=1e-12, nan_ok=True)
     assert summary.models()["mse"].tolist() == [row["mse"] for row in document["models"]]
     assert cc.compare(summary, summary).passed
 

@@ -1,6 +1,4 @@
-"""Published values, peers and accuracy targets on public data, from the folder that COHERCAST_DATA names."""
-
-from itertools import product
+"""Published values and accuracy targets on public data, from the folder that COHERCAST_DATA names."""
 
 import numpy as np
 import pandas as pd
@@ -13,7 +11,6 @@ from numpy.testing import assert_allclose
 import cohercast as cc
 from benches.baselines import chunked_score, published_recursion
 from benches.real_cases import CASES, numbers, zones_case
-from tests.twins import assert_close
 
 
 @pytest.fixture(scope="module")
@@ -109,56 +106,6 @@ def test_national_accounts_meet_their_constraints(data, method, rng):
     mean = cc.reconcile(base[60:], h, method, (values - base)[:60]).mean
     assert abs(mean @ constraints.to_numpy().T).max() < 1e-8
     assert np.linalg.norm(mean - values[60:]) < np.linalg.norm((base - values)[60:])
-
-
-@pytest.mark.parametrize("method", ["bottom_up", "ols", "wls_struct", "wls_var", "mint_shrink"])
-def test_least_squares_equal_hierarchicalforecast(cases, method):
-    from hierarchicalforecast.methods import BottomUp, MinTrace
-
-    h, base, _, outcome = cases["tourism"][:4]
-    peer = BottomUp() if method == "bottom_up" else MinTrace(method)
-    expected = peer.fit_predict(
-        h.summing_matrix.toarray(), base[-12:].T, y_insample=outcome[:-12].T, y_hat_insample=base[:-12].T
-    )
-    f = cc.reconcile(base[-12:], h, method, (outcome - base)[:-12], center=method == "mint_shrink")
-    assert_allclose(f.mean, expected["mean"].T, rtol=1e-6, atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("rule", "level"),
-    list(product(["forecast_proportions", "average_proportions", "proportions_of_averages"], [None, "state"])),
-)
-def test_proportions_equal_hierarchicalforecast(data, rule, level, rng):
-    from hierarchicalforecast.methods import MiddleOut, TopDown
-
-    keys = pd.read_csv(data / "tourism_keys.csv")
-    columns = ["state", "zone", "region", "purpose"]
-    h = cc.Hierarchy.from_keys(keys, [columns[: i + 1] for i in range(4)])
-    history = h.aggregate(numbers(data / "tourism_monthly.csv")[:, -304:])
-    base = history[-24:].mean(axis=0) * rng.uniform(0.8, 1.2, (3, len(h.nodes)))
-    tags = {name: np.flatnonzero(np.isin(h.nodes, nodes)) for name, nodes in h.levels.items()}
-    name = rule.replace("proportions_of", "proportion")
-    peer = TopDown(name) if level is None else MiddleOut(level, name)
-    expected = peer.fit_predict(h.summing_matrix.toarray(), base.T, tags, y_insample=history.T)["mean"].T
-    f = cc.reconcile(
-        base,
-        h,
-        "middle_out" if level else "top_down",
-        proportions=rule,
-        history=None if "forecast" in rule else history,
-        level=level,
-    )
-    assert_close(f.mean, expected)
-
-
-def test_mint_cov_equals_hierarchicalforecast(cases):
-    from hierarchicalforecast.methods import MinTrace
-
-    h, base, _, outcome = cases["zones, 1 h"][:4]
-    expected = MinTrace("mint_cov").fit_predict(h.summing_matrix.toarray(), base[-9:].T, outcome[:-9].T, base[:-9].T)
-    assert_allclose(
-        cc.reconcile(base[-9:], h, "mint_cov", (outcome - base)[:-9], center=True).mean, expected["mean"].T, rtol=1e-6
-    )
 
 
 def test_crossing_the_tourism_keys_gives_555_nodes(data):

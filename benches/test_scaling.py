@@ -61,7 +61,7 @@ def peak_memory(call):
     call()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return f"{peak / 1e6:.3g} MB"
+    return peak / 1e6
 
 
 @pytest.mark.parametrize("law", LAWS)
@@ -80,12 +80,12 @@ def test_slope(law, timed, report):
             Sizes=span,
             Slope=f"{slope:.2f}",
             Expected=expected,
-            Allocated_at_the_largest=peak_memory(call),
+            Allocated_at_the_largest=f"{peak_memory(call):.3g} MB",
         )
         assert slope == pytest.approx(expected, abs=0.2)
 
 
-def test_plot(timed):
+def test_plot(timed, tmp_path):
     figure = Figure((9, 5.4), layout="constrained")
     panels = figure.subplots(2, 3).ravel()
     for axes, (law, (sizes, times, expected)) in zip(panels, CURVES.items(), strict=False):
@@ -97,9 +97,10 @@ def test_plot(timed):
         axes.set(xlabel=size, ylabel="seconds", ylim=(times.min() / 3, times.max() * 3))
     for axes in panels[len(CURVES) :]:
         axes.remove()
-    if timed:
-        PLOT.parent.mkdir(exist_ok=True)
-        figure.savefig(PLOT, dpi=90)
+    path = PLOT if timed else tmp_path / PLOT.name
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=90)
+    assert [len(axes.lines) for axes in figure.axes] == [2] * len(CURVES)
 
 
 def test_latency(timed, report):
@@ -135,6 +136,10 @@ def test_latency(timed, report):
                     Median=duration(median),
                     **{"99.9th percentile": duration(tail)},
                 )
+        whole = cc.OnlineReconciler(DAY, **settings)
+        for _ in range(2):
+            whole.run(base, observed)
+        np.testing.assert_array_equal(r.predict(base[0]).mean, whole.predict(base[0]).mean)
 
 
 def test_memory(timed, report):
@@ -153,8 +158,9 @@ def test_memory(timed, report):
     }
     for work, call in calls.items():
         peak = peak_memory(call)
+        assert peak < (1000 if timed else 20)
         if timed:
-            report("Peak memory", Work=work, Allocated=peak)
+            report("Peak memory", Work=work, Allocated=f"{peak:.3g} MB")
 
 
 @pytest.mark.parametrize(("items", "days"), [(7, 38), (300, 6), (3049, 2)])
@@ -163,6 +169,8 @@ def test_daily_updates(items, days, timed, report):
         pytest.skip("the smallest size executes the same code")
     command = [sys.executable, "-m", "benches.daily", str(items), str(days if timed else 2)]
     found = json.loads(subprocess.check_output(command))
+    assert found["nodes"] == len(synthetic.retail(items).nodes)
+    assert 0 < found["file"] < found["peak"]
     if timed:
         times = {name.title(): duration(found[name]) for name in ("load", "update", "save")}
         sizes = {"State": f"{found['file'] / 1e6:,.0f} MB", "Peak_of_the_process": f"{found['peak'] / 1e6:,.0f} MB"}
@@ -174,6 +182,8 @@ def test_import_time(timed, report):
         "import time, numpy, scipy.linalg; t = time.perf_counter(); import cohercast; print(time.perf_counter() - t)"
     )
     added = min(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(7 if timed else 1))
+    loaded = subprocess.check_output([sys.executable, "-c", "import sys, cohercast; print(*sys.modules)"], text=True)
+    assert not {"pandas", "pyarrow", "matplotlib", "dask", "pyfftw", "scipy.stats"} & set(loaded.split())
     if timed:
         report("Import", Work="`import cohercast`, after NumPy and scipy.linalg", Time=duration(added))
 
@@ -185,7 +195,9 @@ def test_idle_ticks_are_no_slower(timed, report):
     )
     busy = seconds(partial(r.run, base, observed))
     idle = seconds(partial(r.run, np.zeros(base.shape), np.zeros(observed.shape)))
+    assert np.isfinite(r.run(base[:100], observed[:100]).mean).all()
     if timed:
         report(
             "Idle input", Work="100,000 ticks of zeros at forgetting 0.9, against signal", Ratio=f"{idle / busy:.2f}"
         )
+        assert idle < 2 * busy

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
 from benches import batch_workloads  # noqa: F401 (adds its rows)
 from benches.timing import duration, seconds
-from benches.workloads import ROWS
+from benches.workloads import ROWS, numbers_of
 
 SECONDS_PER_ROW = 2.5
 
@@ -32,7 +33,9 @@ def test_row(name, benchmark, timed, report):
             times[contender.name].append(seconds(contender.call, 0.02 * timed) / contender.units)
 
     take_turns()
-    benchmark.pedantic(contenders[0].call, rounds=3)
+    assert list(times) == ["cohercast", *(other.name for other in contenders[1:])]
+    if (numbers := numbers_of(benchmark.pedantic(contenders[0].call, rounds=3))) is not None:
+        assert np.isfinite(numbers).mean() > 0.9  # gaps take short cuts, which are not what a row times
     if timed:
         turn = seconds(take_turns)
         for _ in range(max(1, min(30, int(SECONDS_PER_ROW / turn)))):

@@ -13,7 +13,7 @@ import pytest
 
 import cohercast as cc
 from benches.timing import seconds
-from benches.workloads import ALL_CORES, fleet, noise
+from benches.workloads import ALL_CORES, fleet, noise, numbers_of
 
 TARGET = 1.7
 WORK = {
@@ -48,6 +48,9 @@ def calls_per_second(name, workers, least):
 @pytest.mark.usefixtures("all_cores")
 @pytest.mark.parametrize("name", WORK)
 def test_two_workers(name, timed, report):
+    alone, shared = (numbers_of(WORK[name](workers)()) for workers in (1, 2))
+    assert alone is not None
+    np.testing.assert_array_equal(alone, shared)
     rate = partial(calls_per_second, name, least=0.4 * timed)
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:  # JAX does not survive a fork
         one, two, apart = np.transpose(

@@ -56,6 +56,15 @@ def installed(module):
     return importlib.util.find_spec(module) is not None
 
 
+def numbers_of(result):
+    """The main numbers of an array result, or of the last in a list. Other results give None."""
+    if isinstance(result, list):
+        return numbers_of(result[-1])
+    if isinstance(result, cc.Forecast):
+        return result.mean
+    return result.scp if isinstance(result, cc.Scores) else result if isinstance(result, np.ndarray) else None
+
+
 def noise(*shape, dtype="float64"):
     return np.random.default_rng(0).standard_normal(shape, dtype)
 

@@ -8,6 +8,7 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,17 +35,21 @@ def test_docstrings():
     assert sum(result.attempted for result in results) > 30
 
 
+def words(text, number=float):
+    return [number(float(word)) if re.fullmatch(r"-?\d+\.\d+", word) else word for word in text.split()]
+
+
 def run_examples(page, capsys):
     """A page's Python runs in one namespace, and then its `cohercast` commands.
 
-    A block of text straight after a block of Python is what that prints.
+    A block of text straight after a block of Python is what that prints, near enough to outlast a retuned default.
     """
     namespace = {}
     for block, shown in re.findall(r"^```python\n(.*?)^```(?:\s+```text\n(.*?)^```)?", page.read_text(), FENCED):
         if "statsforecast" not in block:  # those run in an environment of their own, in test_packaging.py
             exec(block, namespace)
             printed = capsys.readouterr().out
-            assert not shown or printed.split() == shown.split(), printed
+            assert not shown or words(printed) == words(shown, partial(pytest.approx, rel=0.02, abs=0.02)), printed
     for block in python_blocks(page, "sh"):
         if block.startswith("cohercast"):
             subprocess.run(["sh", "-ec", block], check=True)

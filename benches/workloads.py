@@ -337,6 +337,16 @@ def _(length, horizon):
     yield Contender("NumPy and SciPy", one_by_one, 1, 100 if length == 96 else None)
 
 
+@row("frames.score, horizon 96, 10 series", "instance")
+def _():
+    import polars as pl
+
+    series, times = np.divmod(np.arange(200_000), 20_000)
+    frame = pl.DataFrame({"unique_id": series, "ds": times, "y": noise(200_000)})
+    call = partial(cc.frames.score, frame, horizon=96)
+    yield Contender("cohercast", call, len(call()))
+
+
 @row("evaluate, 7 x 24", "tick")
 def _():
     base, observed, outcome = synthetic.stream(DAY, 8000)

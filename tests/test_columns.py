@@ -145,3 +145,16 @@ def test_hierarchicalforecasts_sparse_and_temporal_matrices():
     result = cc.frames.reconcile(blocks, matrix, tags, "ols")
     assert_allclose(result.pop("m/ols") - blocks["y"], np.where(blocks["temporal_id"] == "year-1", 12, 1))
     pd.testing.assert_frame_equal(result, blocks)
+
+
+@pytest.mark.parametrize(("horizon", "step", "cutoffs"), [(1, 1, True), (3, 1, True), (2, 5, True), (1, 1, False)])
+def test_groups_with_the_same_rows_get_what_each_gets_alone(horizon, step, cutoffs, rng):
+    cv = cross_validation(TREE, 40, horizon, step)[0].sample(frac=1, random_state=0)
+    cv, options = (cv, {}) if cutoffs else (cv.drop(columns="cutoff"), {"horizon": 2})
+    groups = [cv.assign(g=g, y=cv["y"] * (g + 1), m=cv["m"] * (g + 1) + rng.normal(size=len(cv))) for g in range(7)]
+    groups = [group.assign(**{"m-lo-80": group["m"] - 2, "m-hi-80": group["m"] + 3}) for group in groups]
+    groups[1].loc[groups[1]["ds"] == cv["ds"].iloc[0], "y"] = np.nan
+    groups[2] = groups[2][groups[2]["ds"] < cv["ds"].max()]
+    alone = pd.concat(cc.frames.reconcile_online(group, TREE, level=[90], models=["m"], **options) for group in groups)
+    together = cc.frames.reconcile_online(pd.concat(groups), TREE, level=[90], by="g", **options)
+    pd.testing.assert_frame_equal(together, alone, rtol=1e-12)

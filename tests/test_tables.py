@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import re
+import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
@@ -137,6 +139,7 @@ def test_hierarchies_with_weights_and_levels(tmp_path):
     assert (edges.aggregate([5, 2])[0], edges.levels) == (3, {"net": ("T",), "part": ("a", "b")})
     assert hierarchy("h.json", '{"T": {"a": 1, "b": -1}}').aggregate([5, 2])[0] == 3
     assert hierarchy("S.csv", "unique_id,level,a,b\nT,net,1,-1\na,part,1,0\nb,part,0,1\n") == edges
+    assert hierarchy("S.csv", "unique_id,level,a,b\nT,net,1,1\n").levels == {"net": ("T",), "leaves": ("a", "b")}
     from_r = nixtla_hierarchy(TREE)[0].set_index("unique_id").rename_axis(None).to_csv(quoting=2)
     assert (hierarchy("S.csv", from_r).summing_matrix != TREE.summing_matrix).nnz == 0
     with pytest.raises(ValueError, match="upside down"):
@@ -157,3 +160,23 @@ def test_a_saved_hierarchy_comes_back_whole(h, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"sums": {"x": {"y": 1}}}))
     with pytest.raises(ValueError, match=re.escape(path.name)):
         cc.Hierarchy.load(path)
+
+
+def test_a_slip_in_a_hierarchys_file_does_not_pass_for_a_node_without_forecasts(run):
+    Path("in.csv").write_text("unique_id,ds,m\ntotal,1,100\na,1,30\nb,1,61\n")
+    Path("h.csv").write_text("parent,child\ntotal,a\nTotal,b\n")
+    assert "both 'total' and 'Total'" in run(f"reconcile in.csv --hierarchy h.csv {OLS}", 2)
+    Path("h.csv").write_text("parent,child\ntotal,a\ntotl,b\n")
+    assert "no forecasts of 'totl'" in run(f"reconcile in.csv --hierarchy h.csv {OLS}")
+
+
+def test_accents_stored_in_two_ways_name_one_series(tmp_path):
+    assert read(tmp_path, "unique_id,ds,y\n\xe9,1,1\ne\u0301,2,2\n")["unique_id"] == ["\xe9"] * 2
+
+
+def test_the_machines_locale_and_zone_do_not_matter(tmp_path):
+    (tmp_path / "in.csv").write_text("unique_id,ds,m\ntotal,31 Mar 2024 02:30,3\na,31 Mar 2024 02:30,1\n")
+    (tmp_path / "h.json").write_text('{"total": ["a"]}')
+    command = [sys.executable, "-m", "cohercast", "reconcile", "in.csv", "--hierarchy", "h.json", "--method", "ols"]
+    variables = os.environ | {"LC_ALL": "th_TH.UTF-8", "TZ": "Europe/Berlin"}
+    assert b"a,2024-03-31 02:30:00,1," in subprocess.check_output(command, cwd=tmp_path, env=variables)

@@ -8,7 +8,7 @@ import click
 import cohercast as cc
 from cohercast.cli import online, shared
 from cohercast.frames import batch
-from cohercast.frames.columns import quantile_suffixes
+from cohercast.frames.columns import ID, quantile_suffixes, shorten
 from cohercast.frames.completion import with_all_nodes
 from cohercast.io import hierarchies, reading
 
@@ -56,7 +56,9 @@ def _in_batch(
     frame, past, models = given.pop("forecasts"), given.pop("fitted", None), given.pop("models", None)
     levels, quantiles = given.pop("levels", None), given.pop("quantiles", None)
     suffixes = quantile_suffixes(levels or (shared.LEVELS if past and not quantiles else None), quantiles)
-    frame = with_all_nodes(frame, structure)
+    named, frame = set(map(str, frame.coded(ID).distinct.to_pylist())), with_all_nodes(frame, structure)
+    if added := [name for name in map(str, frame.coded(ID).distinct.to_pylist()) if name not in named]:
+        click.get_current_context().obj.append(f"there are no forecasts of {shorten(added)}, whose rows are added")
     parts = list(batch.parts(frame, structure, method, past, models, given))
     with shared.progress(len(parts), "Reconciling", parts) as counted:
         table = batch.with_results(frame, counted, suffixes)

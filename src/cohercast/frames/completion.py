@@ -1,8 +1,11 @@
 """Rows for the nodes that a frame of forecasts leaves out."""
 
+from unicodedata import normalize
+
 import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from cohercast.frames.aligned import Aligned
 from cohercast.frames.columns import CUTOFF, ID, TIME, Frame, encode
@@ -21,6 +24,7 @@ def with_all_nodes(frame: Frame, hierarchy: Hierarchy) -> Frame:
     lacking, example = np.ones(aligned.shape, bool), np.empty(aligned.shape[0], np.intp)
     lacking.reshape(-1)[aligned.cells] = False
     example[aligned.cells // nodes] = np.arange(len(frame.table))
+    _refuse_misspelt(frame, [str(name) for name in hierarchy.nodes], lacking.all(axis=0))
     node, row = np.nonzero(lacking.T)
 
     table, backend = frame.table, frame.table.implementation
@@ -32,3 +36,14 @@ def with_all_nodes(frame: Frame, hierarchy: Hierarchy) -> Frame:
     added = nw.maybe_reset_index(table.select(keys)[example[row]]).with_columns(nw.maybe_reset_index(ids))
     whole = nw.maybe_reset_index(nw.concat([table, added], how="diagonal"))
     return frame.derived(whole, np.r_[: len(table), example[row]])
+
+
+def _refuse_misspelt(frame: Frame, nodes: list[str], absent: NDArray[np.bool_]) -> None:
+    """A slip in a hierarchy's file makes one node two, of which the second would pass for having no forecasts."""
+    folded = [normalize("NFKC", name).casefold().strip(" .") for name in nodes]
+    present = {folded[i]: nodes[i] for i in np.flatnonzero(~absent)}
+    if twins := [i for i in np.flatnonzero(absent) if folded[i] in present]:
+        raise ValueError(
+            f"the hierarchy has both {present[folded[twins[0]]]!r} and {nodes[twins[0]]!r}, for which {frame.source} "
+            "has no rows; if they are one node, spell them alike"
+        )

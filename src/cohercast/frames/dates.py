@@ -50,6 +50,8 @@ def parse(text: Any, date_format: str | None, fault: Fault) -> Any:
         _require_read(stamps, fault, f"does not have the form {date_format!r}")
         return pa.array(stamps).cast(pa.timestamp("us", "UTC" if "%z" in date_format else None))
 
+    if date_format is None and _all_match(text, r"^\d{5}(\.\d+)?$"):
+        raise fault(0, "looks like a spreadsheet's number for a date; format the column as dates")
     day, clock, zone = pc.extract_regex(text, _PARTS).flatten()
     if date_format is None:
         days = _days(day, fault)

@@ -61,7 +61,11 @@ def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
         if name not in others
         and (str(name) in known or (dtype not in labels_only and not roles.SAVED_INDEX.fullmatch(str(name))))
     ]
-    leaves, step = [str(name) for name in columns], max(1, _BLOCK_VALUES // len(ids))
+    spelled = {name.casefold(): name for name in ids} | {name: name for name in ids}
+    leaves = [spelled.get(name) or spelled.get(name.casefold(), name) for name in map(str, columns)]
+    step = max(1, _BLOCK_VALUES // len(ids))
+    if tags is None and levels is not None and (unlisted := [leaf for leaf in leaves if leaf not in known]):
+        levels.setdefault("leaves", []).extend(unlisted)  # the matrix has rows only for aggregates
     if not columns:
         raise ValueError(f"{frame.source} needs one column for each leaf")
     blocks = []

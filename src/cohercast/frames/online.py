@@ -7,7 +7,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from cohercast.frames import hierarchies, output, overrides
+from cohercast.frames import fleets, hierarchies, output, overrides
 from cohercast.frames.columns import TARGET, Frame
 from cohercast.frames.live import Reconciler
 
@@ -54,15 +54,20 @@ def reconcile_online(
 
     def by_group(rows: Frame) -> Any:
         columns = {name: np.empty(len(rows.table)) for name in added}
-        for label, part, members in rows.groups(by):
+        left = np.ones(len(rows.table), bool)
+        if not past and not held:
+            left = ~fleets.reconcile_alike(rows, by, new, chosen, columns)
+        places = np.flatnonzero(left)
+        for label, part, members in rows.subset(left).groups(by) if len(places) else ():
+            part.pandas = None  # its result is read by position
             if past and label not in past:
                 raise ValueError(f"fitted has no rows for {by} {label!r}")
             result = nw.from_native(
                 copy(new).update(part, fitted=past.get(label), fixed=held.get(label)), eager_only=True
             )
             for name, values in columns.items():
-                values[members] = result[name].to_numpy()
-        return rows.with_columns(columns)
+                values[places[members]] = result[name].to_numpy()
+        return rows.as_given(rows.with_columns(columns))
 
     if not lazy:
         return by_group(rows)

@@ -81,11 +81,13 @@ def _uneven_row(line: str, separator: str, width: int, place: str) -> list[str]:
 
 
 def of_workbook(content: bytes, source: str, sheet: str | None) -> pa.Table:
-    """Of its only sheet that has cells, or else of the one named."""
+    """Of its only sheet that holds a table, or else of the one named."""
     book = optional("openpyxl", "cli").load_workbook(io.BytesIO(content), read_only=True, data_only=True)
     for each in book.worksheets:
         each.reset_dimensions()  # some programs state them wrongly
     filled = [each.title for each in book.worksheets if any(map(any, each.values))]
+    tables = [name for name in filled if sum(sum(map(bool, row)) > 1 for row in islice(book[name].values, HEAD)) > 1]
+    filled = filled if sheet else tables or filled  # a sheet of notes is no rival
     if not filled:
         raise ValueError(f"{source} has no rows")
     if sheet not in filled and (sheet or len(filled) > 1):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
@@ -204,6 +205,10 @@ def _typed(
 def _as_key(column: Any) -> Any:
     """Without padding, or the apostrophe that `writing.write` adds."""
     text = pc.utf8_trim_whitespace(column)
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():  # one name may have its accents stored in two ways
+        distinct = text.unique()
+        composed = pa.array([name and normalize("NFC", name) for name in distinct.to_pylist()], text.type)
+        text = composed.take(pc.index_in(text, distinct)) if len(composed.unique()) < len(distinct) else text
     return pc.replace_substring_regex(text, _ESCAPED, r"\1") if pc.any(pc.starts_with(text, "'")).as_py() else text
 
 

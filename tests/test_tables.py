@@ -81,7 +81,7 @@ def test_every_kind_of_file_gives_one_result(run, monkeypatch):
     cv = cross_validation(TREE, 6, 2)[0]
     cv.to_csv("cv.csv")
     cv.to_excel("cv.xlsx")
-    cv.to_feather("cv.feather")
+    cv.assign(ds=cv["ds"].dt.to_period("h")).to_feather("cv.feather")
     cv.to_parquet("parts", partition_cols=["unique_id", "cutoff"])
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path("cv.csv").read_bytes())))
     keys = ["unique_id", "cutoff", "ds"]

@@ -144,7 +144,7 @@ class Frame:
             array = self.column(name).to_arrow()
             if not isinstance(array.type, pa.BaseExtensionType) and not pa.types.is_nested(array.type):
                 return _without_views(array)
-            if getattr(array.type, "extension_name", None) == "pandas.period":
+            if getattr(array.type, "extension_name", None) == "pandas.period":  # in an Arrow table
                 return pa.array(array.to_pandas().dt.to_timestamp())
         except (pa.ArrowException, OverflowError):
             pass

@@ -1,6 +1,7 @@
 """Reads tables from CSV, workbooks, Parquet and Feather."""
 
 import csv
+import json
 import re
 import sys
 from collections import Counter
@@ -17,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from cohercast._tables import optional
 from cohercast.frames import keyed, scored
 from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, is_text
 from cohercast.frames.roles import SAVED_INDEX
@@ -81,7 +83,7 @@ def read_keyed(path: Path, dialect: Dialect, timed: bool) -> tuple[Frame, list[s
             columns, lines = _under_header(source, found[0], dialect, timed)
         else:
             names, lines = dialect.rename(found.column_names, source, timed), np.arange(1, len(found) + 1)
-            columns = dict(zip(names, found.columns, strict=True))
+            columns = dict(zip(names, map(_without_periods, found.schema, found.columns), strict=True))
         if not len(lines) or not columns:
             raise ValueError(f"{source} has no rows")
         naming = _key_columns(columns, dialect)
@@ -134,6 +136,21 @@ def _partitioned(folder: Path) -> pa.Table:
     parts = pa.schema([(name, pa.string()) for name in found.schema.names if name not in stored.names])
     schema = pa.schema([*stored, *parts])
     return ds.dataset(folder, schema, format="parquet", partitioning=ds.partitioning(parts, flavor="hive")).to_table()
+
+
+def _without_periods(column: pa.Field, values: Any) -> Any:
+    """pandas stores its periods as counts, which only it can turn into times."""
+    notes = column.metadata or {}
+    if getattr(column.type, "extension_name", None) == "pandas.period":
+        counts, freq = values.combine_chunks().storage, column.type.freq
+    elif notes.get(b"ARROW:extension:name") == b"pandas.period":
+        counts, freq = values, json.loads(notes[b"ARROW:extension:metadata"])["freq"]
+    else:
+        return values
+    ordinals = counts.fill_null(np.iinfo(np.int64).min).to_numpy()
+    return pa.chunked_array(
+        [optional("pandas", "frames").PeriodIndex.from_ordinals(ordinals, freq=freq).to_timestamp()]
+    )
 
 
 def _key_columns(columns: Mapping[str, Any], dialect: Dialect) -> list[str]:

@@ -24,7 +24,7 @@ def with_all_nodes(frame: Frame, hierarchy: Hierarchy) -> Frame:
     lacking, example = np.ones(aligned.shape, bool), np.empty(aligned.shape[0], np.intp)
     lacking.reshape(-1)[aligned.cells] = False
     example[aligned.cells // nodes] = np.arange(len(frame.table))
-    _refuse_misspelt(frame, [str(name) for name in hierarchy.nodes], lacking.all(axis=0))
+    _refuse_misspelt(frame, [str(name) for name in hierarchy.nodes], np.asarray(lacking.all(axis=0)))
     node, row = np.nonzero(lacking.T)
 
     table, backend = frame.table, frame.table.implementation

@@ -66,13 +66,10 @@ def test_a_closed_pipe_gives_its_usual_status_and_saves_no_state(command):
     assert not os.path.exists("state")
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_inside_the_csv_reader_gives_its_usual_status(command, monkeypatch):
     monkeypatch.setattr(reading, "_under_header", lambda *_: signal.raise_signal(signal.SIGINT))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        assert main(command) == 128 + signal.SIGINT
-    finally:
-        signal.signal(signal.SIGINT, before)
+    assert main(command) == 128 + signal.SIGINT
 
 
 def test_progress_shows_on_a_terminal_and_nowhere_else(command):

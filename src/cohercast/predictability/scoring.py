@@ -70,6 +70,8 @@ def score(
 ) -> Scores:
     """How predictable each future was from its history (SCP), and how much of that each model used (LUR).
 
+    SCP is spectral coherence predictability, and LUR the linear utilisation ratio. `Scores` defines them.
+
     Parameters
     ----------
     history, actual : array

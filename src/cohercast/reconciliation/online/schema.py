@@ -19,7 +19,7 @@ from cohercast.reconciliation.online.settings import Prior, Settings
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _MEMORY, _LONG_MEMORY, _SHORT_MEMORY = 0.998, 0.9999, 0.995
 _NEVER = 1e300
-_KNOT_ROW = 16  # as in conformal.pyx
+_KNOT_ROW = 16  # as in knots.pxd
 SUMMARIES = (  # of the past, that feedback draws on
     "latest residual",
     "mean of recent residuals",

@@ -2,19 +2,18 @@
 
 A node's own scale is its mean absolute residual, times learned powers of three ratios to their usual values: its
 recent residuals, its forecast's size, and its residuals at this phase of the season. The scales that a base model
-states for either side are blended in by a learned share. Each level's knots are quantiles of residual over scale: a
-knot rises when outcomes fall above it more often than they should, and falls otherwise.
+states for either side are blended in by a learned share. knots.pxd learns the knots.
 """
 
 cimport cython
 from libc.math cimport NAN, sqrt
 
 from cohercast._kernels.linalg.vectors cimport Operator, apply, fill, magnitude, unless_gap
-from cohercast._kernels.online.calibrators.readers cimport KNOTS, TABLE_ROW
+from cohercast._kernels.online.calibrators.knots cimport Knots, learn_knots, write_knots
 from cohercast._kernels.online.calibrators.residuals cimport find_residuals
 from cohercast._kernels.online.small cimport is_small, small
-from cohercast._kernels.online.stage cimport LARGEST_VALUE, OBSERVE, Block, Shape, Stage, Stream, Tick, locate
-from cohercast._kernels.online.transfer cimport give_out, read_nodes, write_nodes
+from cohercast._kernels.online.stage cimport OBSERVE, Block, Call, Shape, Stage, Tick, locate
+from cohercast._kernels.online.transfer cimport read_nodes, write_nodes
 from cohercast._kernels.platform.lanes cimport (
     LANES, any_above, lane_sum, larger, rough_exp2, rough_log2, smaller, splat, vec, where_above,
 )
@@ -24,10 +23,6 @@ from cohercast._kernels.platform.members cimport fused
 cdef enum:
     RECENT, SIZE, PHASE, STATED, TERMS  # the three powers, and the base model's share
 
-cdef enum:
-    KNOT_ROW = 16  # a level's knots with their padding
-    LOW_KNOT = 2  # where the 90% interval starts
-
 
 cdef struct Rules:
     double forgetting, recent_gain, phase_gain  # of a node's usual, recent and seasonal residuals
@@ -36,15 +31,13 @@ cdef struct Rules:
     double ratio_floor, largest_ratio, largest_phase
     double few_rows, pooled_rows  # widen a scale that rests on few rows, and lean it on its level's
     double term_gain, term_forgetting, term_information, largest_miss, largest_power, largest_share
-    double first_step, step_rows, least_step
-    double margin, shortfall_margin, few_nodes  # widen knots that rest on few rows, or have lately held too little
-    double largest_square, largest_moment_weight  # over the second moment; of a scale's square over the usual one's
+    double largest_moment_weight  # a scale's square over the usual one's
     double wild_weight  # a row that the weights count for less than this counts for less here too
 
 
 cdef struct State:
     Py_ssize_t usual, recent, variance, size, rows, drift, phases, phase_rows, gap_ratio, gap_rows, sign
-    Py_ssize_t terms, information, knots, widening, shortfall, second_moment, moment_weight, knot_rows
+    Py_ssize_t terms, information
     Py_ssize_t issued_size, issued_recent, issued_scale, issued_stated  # in a slot
 
 
@@ -57,23 +50,22 @@ cdef class Conformal(Stage):
     cdef Rules rule
     cdef State at
     cdef Room room
-    cdef Operator to_levels, coverage
+    cdef Knots knots
+    cdef Operator coverage
     cdef const vec* level_shares  # nodes: 1 over the number in its level
-    cdef const vec* probabilities
-    cdef const vec* step_sizes
     cdef const double* subtracts  # aggregates: positive if one has a negative weight
-    cdef Py_ssize_t season, levels
+    cdef Py_ssize_t season
     cdef bint takes_stated
 
     def __init__(self, model, part):
         super().__init__(model, part)
         self.rule, self.at = part.constants, {"issued_stated": 0} | model.offsets(part)
         self.season, self.takes_stated = model.settings.season or 1, model.takes_stated
-        self.to_levels, self.coverage = self.operator(model.to_levels), self.operator(model.coverage)
-        self.levels = self.to_levels.outputs
-        tables = part.tables()
-        self.level_shares = <vec*>self.keep(tables["level_shares"])
-        self.probabilities, self.step_sizes = <vec*>self.keep(tables["probabilities"]), <vec*>self.keep(tables["steps"])
+        self.coverage, tables = self.operator(model.coverage), part.tables()
+        self.knots.rule, self.knots.at = part.constants, model.offsets(part)
+        self.knots.levels, self.level_shares = self.operator(model.to_levels), <vec*>self.keep(tables["level_shares"])
+        self.knots.probabilities = <double*>self.keep(tables["probabilities"])
+        self.knots.step_sizes = <double*>self.keep(tables["steps"])
         self.subtracts = <double*>self.keep(tables["subtracts"])
         sizes = dict.fromkeys(("residuals", "weights", "usual", "below", "above", "reordered"), self.shape.nodes_padded)
         self.room = {name: model.scratch(size) for name, size in sizes.items()}
@@ -92,11 +84,16 @@ cdef class Conformal(Stage):
             self.advance(s, block, &block.ticks[i])
 
     cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
-        if block.call.observed.data != NULL:
-            self.watch_signs(s, block, locate(&block.call.observed, block, tick))
+        cdef const Call* call = block.call
+        if call.observed.data != NULL:
+            if call.skipped == NULL or not call.skipped[tick.index * call.members + block.member]:
+                self.watch_signs(s, block, locate(&call.observed, block, tick))
         if tick.answered:
             self.learn_scales(s, block, tick)
-            self.learn_knots(s, block, tick)
+            learn_knots(
+                &self.knots, block.state, block.scratch + self.room.residuals, block.scratch + self.room.weights,
+                max(tick.notes.pending, 1), self.trust(tick),
+            )
         if block.call.mode != OBSERVE:
             self.issue(s, block, tick)
 
@@ -114,7 +111,7 @@ cdef class Conformal(Stage):
         fill(doubtful, 0, s.nodes_padded)
         for j in range(s.k_padded, s.k_padded + s.m):
             i = (j - s.k_padded) // s.period
-            if -LARGEST_VALUE <= observed[i] <= LARGEST_VALUE and sign[j] >= 0:
+            if observed[i] == observed[i] and sign[j] >= 0:
                 sign[j] = -1 if observed[i] < 0 else 1
             doubtful[j] = sign[j] <= 0
         apply(&self.coverage, doubtful + s.k_padded, s.m_padded, doubtful, s.k_padded)
@@ -150,8 +147,10 @@ cdef class Conformal(Stage):
         cdef double phase_gain = 0, gap_gain = 0, drift_gain = rule.drift_gain / sqrt(max(tick.notes.pending, 1))
         cdef double trust = self.trust(tick)
         cdef vec* drift = <vec*>(state + self.at.drift)
+        cdef vec* gap_ratio = <vec*>(state + self.at.gap_ratio)
+        cdef vec* moment_weights = <vec*>(block.scratch + self.room.weights)
         cdef vec[TERMS] slope, information, term
-        cdef vec zero = splat(0), one = splat(1), size, own, scale, side, z, miss, weight, own_share
+        cdef vec zero = splat(0), one = splat(1), size, own, scale, side, z, miss, weight, own_share, relative, counted
         cdef Py_ssize_t j, t, width = s.nodes_padded // LANES
         find_residuals(s, &self.row, &self.aggregate, tick, <double*>residuals)
         if phase != NULL:
@@ -174,22 +173,21 @@ cdef class Conformal(Stage):
                     term[t] *= own_share
                 term[STATED] = unless_gap(side, larger(smaller((side - own) / scale, splat(3)), splat(-3)), zero)
             z = where_above(size, zero, where_above(scale, zero, residuals[j] / scale, splat(NAN)), splat(NAN))
-            residuals[j], side = z, scale / (<vec*>(state + self.at.usual))[j]
-            (<vec*>(block.scratch + self.room.weights))[j] = smaller(side * side, splat(rule.largest_moment_weight))
+            # The second moment is weighted by the squared scale, so that noise in that does not add to the variance.
+            residuals[j], relative = z, scale / (<vec*>(state + self.at.usual))[j]
+            moment_weights[j] = smaller(relative * relative, splat(rule.largest_moment_weight))
             # The slope of a Laplace likelihood in each term, with every level counting alike.
             weight = unless_gap(z + own, self.level_shares[j], zero)
             miss = where_above(weight, zero, smaller(magnitude(z), splat(rule.largest_miss)) - one, zero)
             for t in range(TERMS):
-                side = where_above(weight, zero, term[t], zero)
-                slope[t] = fused(weight * side, miss, slope[t])
-                information[t] = fused(weight * side, side, information[t])
+                counted = where_above(weight, zero, term[t], zero)
+                slope[t] = fused(weight * counted, miss, slope[t])
+                information[t] = fused(weight * counted, counted, information[t])
             drift[j] = where_above(weight, zero, fused(drift_gain, miss - drift[j], drift[j]), drift[j])
             size *= deflation
             if unusual:
-                size /= (<vec*>(state + self.at.gap_ratio))[j]
-                (<vec*>(state + self.at.gap_ratio))[j] = larger(
-                    (<vec*>(state + self.at.gap_ratio))[j] * fused(gap_gain, miss, one), one
-                )
+                size /= gap_ratio[j]
+                gap_ratio[j] = larger(gap_ratio[j] * fused(gap_gain, miss, one), one)
             self.learn_nodes(
                 state, j, size, sizes[j], (<const vec*>tick.known)[j] if tick.unanswered_somewhere else one,
                 phase, phase_gain, trust,
@@ -215,15 +213,15 @@ cdef class Conformal(Stage):
         cdef vec* sizes = <vec*>(state + self.at.size) + j
         cdef vec* rows = <vec*>(state + self.at.rows) + j
         cdef vec zero = splat(0), one = splat(1), past = where_above(usual[0], zero, rows[0], zero)
-        cdef vec limit = rule.largest_residual * larger(usual[0], recent[0]), gain, far
+        cdef vec limit = rule.largest_residual * larger(usual[0], recent[0]), gain, ratio, decay
         residual = where_above(past, zero, smaller(residual, limit), residual)
         cdef vec drift = magnitude((<vec*>(state + self.at.drift))[j]), largest_drift = splat(rule.largest_drift)
         if phase != NULL:  # which cannot be told while the usual residual is far off
-            far = smaller(residual / usual[0], rule.largest_phase * larger(phase[j], one))
-            far = fused(phase_gain * trust, far - phase[j], phase[j])
-            phase[j] = where_above(smaller(smaller(residual, past), largest_drift - drift), zero, far, phase[j])
-        far = where_above(drift, largest_drift, splat(rule.catch_up), splat(rule.forgetting))
-        past = fused(far, past, splat(trust))
+            ratio = smaller(residual / usual[0], rule.largest_phase * larger(phase[j], one))
+            ratio = fused(phase_gain * trust, ratio - phase[j], phase[j])
+            phase[j] = where_above(smaller(smaller(residual, past), largest_drift - drift), zero, ratio, phase[j])
+        decay = where_above(drift, largest_drift, splat(rule.catch_up), splat(rule.forgetting))
+        past = fused(decay, past, splat(trust))
         gain = where_above(residual, zero, splat(trust) / past, zero)
         rows[0] = where_above(residual, zero, past, rows[0] + where_above(usual[0], zero, zero, smaller(known, one)))
         usual[0] = fused(gain, residual - usual[0], usual[0])
@@ -244,62 +242,12 @@ cdef class Conformal(Stage):
             terms[t] += rule.term_gain * weight * lane_sum(slope[t]) / (known[t] + rule.term_information)
             terms[t] = min(max(terms[t], 0), rule.largest_share if t == STATED else rule.largest_power)
 
-    cdef inline void learn_knots(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
-        """Move each knot by the share of its level's residuals above it, less the share that should be."""
-        cdef const Rules* rule = &self.rule
-        cdef const double* z = block.scratch + self.room.residuals
-        cdef vec[KNOT_ROW] tally
-        cdef vec* knots
-        cdef double* moment = block.state + self.at.second_moment
-        cdef double* rows = block.state + self.at.knot_rows
-        cdef double* usual_weight = block.state + self.at.moment_weight
-        cdef double* shortfall = block.state + self.at.shortfall
-        cdef const double* weights = block.scratch + self.room.weights
-        cdef double count, weight, squares, square, limit, gain, excess, step, root_overlap = sqrt(max(tick.notes.pending, 1))
-        cdef Py_ssize_t level, place, j, q, width = (KNOTS + LANES - 1) // LANES
-        cdef vec value
-        for level in range(self.levels):
-            knots = <vec*>(block.state + self.at.knots + level * KNOT_ROW)
-            count, weight, squares, limit = 0, 0, 0, rule.largest_square * moment[level]
-            for q in range(width):
-                tally[q] = splat(0)
-            for place in range(self.to_levels.starts[level], self.to_levels.starts[level + 1]):
-                j = self.to_levels.columns[place]
-                value, square = splat(z[j]), z[j] * z[j]
-                for q in range(width):
-                    tally[q] += where_above(value, knots[q], splat(1), splat(0))
-                if square == square:
-                    count, weight, squares = count + 1, weight + weights[j], squares + weights[j] * min(square, limit)
-            if count == 0:
-                continue
-            rows[level] += 1
-            step = 1 / (rows[level] + rule.step_rows)
-            # Weighted by the squared scale, so that noise in the scale does not add to the variance.
-            gain = self.trust(tick) * max(step, 1 - rule.forgetting) / count
-            usual_weight[level] += gain * (weight - count * usual_weight[level])
-            moment[level] += gain * (squares - weight * moment[level]) / usual_weight[level]
-            excess = 1 - ((<double*>tally)[LOW_KNOT] - (<double*>tally)[KNOTS - 1 - LOW_KNOT]) / count
-            excess -= 2 * (<const double*>self.probabilities)[LOW_KNOT]
-            excess *= max(1 - rule.few_nodes / count, 0)  # among a few, misses are mostly chance
-            shortfall[level] += max(step, 1 - rule.forgetting) * (excess - shortfall[level])
-            step = sqrt(step)
-            block.state[self.at.widening + level] = (
-                1 + rule.margin * step * root_overlap + rule.shortfall_margin * max(shortfall[level], 0)
-            )
-            step = max(rule.first_step * step, rule.least_step) / root_overlap
-            for q in range(width):
-                value = fused(tally[q], 1 / count, self.probabilities[q] - 1.0)
-                knots[q] = fused(step * self.step_sizes[q] * larger(magnitude(knots[q]), splat(1)), value, knots[q])
-            sort(<double*>knots)
-
     cdef inline void issue(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
-        cdef const Stream* out = &block.call.spread
-        cdef double* spread = locate(out, block, tick)
+        cdef double* spread = locate(&block.call.spread, block, tick)
         cdef double* reordered = block.scratch + self.room.reordered
         cdef double* below = block.scratch + self.room.below
         cdef double* above = block.scratch + self.room.above
-        cdef vec[KNOT_ROW] knots
-        cdef Py_ssize_t q, level, nodes = s.k + s.m
+        cdef Py_ssize_t nodes = s.k + s.m
         if tick.issued:
             self.find_scales(s, block, tick, <vec*>below, <vec*>above)
         else:
@@ -307,14 +255,7 @@ cdef class Conformal(Stage):
             fill(above, NAN, s.nodes_padded)
         write_nodes(s, self.order, block, spread, 0, below, reordered)
         write_nodes(s, self.order, block, spread + nodes, 0, above, reordered)
-        spread += 2 * nodes
-        for level in range(self.levels):
-            for q in range((KNOTS + LANES - 1) // LANES):
-                knots[q] = (<vec*>(block.state + self.at.knots + level * KNOT_ROW))[q]
-                knots[q] *= block.state[self.at.widening + level]
-            give_out(spread, 0, block, <double*>knots, KNOTS)
-            spread[KNOTS] = block.state[self.at.second_moment + level]
-            spread += TABLE_ROW
+        write_knots(&self.knots, block, spread + 2 * nodes)
 
     cdef inline void find_scales(
         self, Shape s, const Block* block, const Tick* tick, vec* below, vec* above
@@ -327,7 +268,7 @@ cdef class Conformal(Stage):
         cdef const vec* phase = self.phase_of(s, block, tick.clock) if self.season > 1 else NULL
         cdef vec* sizes = <vec*>(tick.now + self.at.issued_size)
         cdef vec* stated = <vec*>(tick.now + self.at.issued_stated)
-        cdef double widening = sqrt(tick.now[self.row.row_variance])
+        cdef double row_scale = sqrt(tick.now[self.row.row_variance])
         cdef vec zero = splat(0), one = splat(1), fewest = splat(self.rule.pooled_rows), recent, power, own
         cdef Py_ssize_t j, width = s.nodes_padded // LANES
         for j in range(width):
@@ -343,7 +284,7 @@ cdef class Conformal(Stage):
             power = fused(terms[RECENT], recent, power)
             if phase != NULL:
                 power = fused(terms[PHASE], self.log_ratio(phase[j], one), power)
-            own = widening * pooled[j] * rough_exp2(power) * (one + splat(self.rule.few_rows) / larger(rows[j], one))
+            own = row_scale * pooled[j] * rough_exp2(power) * (one + splat(self.rule.few_rows) / larger(rows[j], one))
             if tick.now[self.row.unusual] > 0:
                 own *= (<const vec*>(state + self.at.gap_ratio))[j]
             (<vec*>(tick.now + self.at.issued_recent))[j] = recent
@@ -373,28 +314,19 @@ cdef class Conformal(Stage):
         cdef const double* usual = block.state + self.at.usual
         cdef const double* usual_size = block.state + self.at.size
         cdef const double* rows = block.state + self.at.rows
+        cdef const Operator* levels = &self.knots.levels
         cdef double* pooled = block.scratch + self.room.usual
         cdef double count, total, total_size, size, guess, weight, floor = self.rule.ratio_floor ** 2
         cdef Py_ssize_t level, place, j
-        for level in range(self.levels):
+        for level in range(levels.outputs):
             count = total = total_size = 0
-            for place in range(self.to_levels.starts[level], self.to_levels.starts[level + 1]):
-                j = self.to_levels.columns[place]
+            for place in range(levels.starts[level], levels.starts[level + 1]):
+                j = levels.columns[place]
                 count, total, total_size = count + (rows[j] > 0), total + usual[j], total_size + usual_size[j]
-            for place in range(self.to_levels.starts[level], self.to_levels.starts[level + 1]):
-                j = self.to_levels.columns[place]
+            for place in range(levels.starts[level], levels.starts[level + 1]):
+                j = levels.columns[place]
                 size = usual_size[j] if usual_size[j] > 0 else sizes[j]
                 guess = total * (size / total_size + floor / count) if total_size > 0 else total / count
                 weight = max(1 - rows[j] / self.rule.pooled_rows, 0)
                 pooled[j] = (rows[j] * usual[j] + weight * guess) / (rows[j] + weight)
         return pooled
-
-
-cdef inline void sort(double* knots) noexcept nogil:
-    """By insertion, since they seldom cross."""
-    cdef Py_ssize_t i, j
-    for i in range(1, KNOTS):
-        j = i
-        while j and knots[j] < knots[j - 1]:
-            knots[j - 1], knots[j] = knots[j], knots[j - 1]
-            j -= 1

@@ -55,7 +55,10 @@ stages = fleet_stages + [
 by_hand = cc.get_supported_arguments(
   '-fno-tree-loop-vectorize', '-fno-tree-loop-distribute-patterns', '-fno-builtin-memcpy', '-fno-builtin-memset',
   '--param=max-completely-peeled-insns=4000',
-) + ['-DCYTHON_INLINE=inline __attribute__((always_inline))']
+)
+if get_option('optimization') == '3'  # a sanitizer would take minutes to instrument every inlined copy
+  by_hand += '-DCYTHON_INLINE=inline __attribute__((always_inline))'
+endif
 foreach isa, flags : instruction_sets
   # Both builds of a stage must round alike, so its source says what to fuse.
   tick = flags + by_hand + ['-ffp-contract=off', '-fno-tree-slp-vectorize']

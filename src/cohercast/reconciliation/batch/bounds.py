@@ -49,9 +49,9 @@ def binding(bounds: Bounds | None, nonnegative: bool, hierarchy: Hierarchy) -> B
         lower[leaves] = np.maximum(lower[leaves], 0)
     if bounds is None:
         return Bounds(lower, upper)
-    added, subtracted = hierarchy.summing_matrix.maximum(0), hierarchy.summing_matrix.minimum(0)
+    added, subtracted = hierarchy.summing_matrix.maximum(0).copy(), hierarchy.summing_matrix.minimum(0).copy()
     for part in (added, subtracted):
-        part.eliminate_zeros()  # older SciPy keeps them, and 0 times an infinite bound is NaN
+        part.eliminate_zeros()  # older SciPy keeps them and shares the indices; 0 times an infinite bound is NaN
     least = added @ lower[leaves] + subtracted @ upper[leaves]
     most = added @ upper[leaves] + subtracted @ lower[leaves]
     if len(out := np.flatnonzero((least - _ROUNDING * abs(least) > upper) | (most + _ROUNDING * abs(most) < lower))):

@@ -49,7 +49,7 @@ endforeach
 fleet_stages = ['queue', 'learners/equal_rows', 'learners/ridges', 'calibrators/plain']
 stages = fleet_stages + [
   'learners/guard', 'learners/mint', 'learners/window', 'learners/stack', 'learners/nonnegative',
-  'learners/feedback', 'calibrators/conformal', 'calibrators/correlation',
+  'learners/feedback', 'learners/combiner', 'calibrators/conformal', 'calibrators/correlation',
 ]
 # The kernels' loops are vectorised by hand and often short: the compiler's own versions only slow them.
 by_hand = cc.get_supported_arguments(

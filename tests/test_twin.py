@@ -87,6 +87,23 @@ def test_nonnegative_means(settings, isa):
     assert_equals_twin(r, f, base, observed)
 
 
+@pytest.mark.parametrize(
+    ("h", "count", "settings"),
+    [(TREE, 2, {}), (TREE, 5, {"horizon": 3, "update_every": 2, "feedback": True}), (DAY, 4, {"strength": 3})],
+    ids=["two", "five", "day"],
+)
+def test_combined_models(h, count, settings, isa, rng):
+    """One is noisy, one breaks for a while, and all have gaps."""
+    base, observed, _ = stream(h, 200, settings.get("horizon", 1))
+    base = base[:, None] + rng.normal(size=(200, count, 1)) + rng.normal(size=(200, count, base.shape[1]))
+    base[:, 0] += 2 * rng.normal(size=base[:, 0].shape)
+    base[90:120, 1] *= 3
+    base[:30, 0] = base[150:160, 1, :2] = base[170, :, 0] = base[175, :, -1] = np.nan
+    with_gaps(rng, base, observed)
+    r = cc.OnlineReconciler(h, models=list("abcde"[:count]), **settings)
+    assert_equals_twin(r, r.run(base, observed), base, observed)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("gaps", [False, True], ids=["whole", "gaps"])
 @pytest.mark.parametrize("name", streams.MAIN)

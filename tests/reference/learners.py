@@ -137,9 +137,10 @@ class Ridges:
         row.candidates, row.leverages, row.distances = map(np.array, zip(*results, strict=True))
 
 
-def stacking_step(gram, weights, scores, lowest):
+def stacking_step(gram, weights, scores, lowest, largest_rise=np.inf):
     curvature = max(weights @ gram.diagonal() - weights @ gram @ weights, 0)
-    scores = scores - (2 * gram @ weights + scores) / (1 + 2 * curvature)
+    moves = -(2 * gram @ weights + scores) / (1 + 2 * curvature)
+    scores = scores + np.minimum(moves - weights @ moves, largest_rise)
     return np.maximum(scores - scores.max(), lowest)
 
 

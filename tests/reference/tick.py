@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.reference import calibrators, learners
+from tests.reference.combiner import Combiner
 from tests.reference.feedback import Feedback
 
 
@@ -50,7 +51,9 @@ class Twin:
         self.errors = errors(self.agg, h.level_index, rules["errors"])
         self.ridges = learners.Ridges(self.agg, self.settings, rules["learner"])
         self.stack = learners.Stack(self.agg, rules["stack"]) if self.settings.tuned else None
-        self.feedback = None
+        self.feedback = self.combiner = None
+        if self.settings.models:
+            self.combiner = Combiner(h.level_index, len(self.settings.models), rules["combiner"])
         if self.settings.feedback:
             self.feedback = Feedback(self.agg, h.level_index, self.settings.season or 1, rules["feedback"])
         calibrator = calibrators.CALIBRATORS[self.settings.intervals]
@@ -64,7 +67,11 @@ class Twin:
         self.overlap = max(pending / self.settings.update_every, 1)
         if (due := self.queue.popleft()) is not None:
             self.learn(due, self.recent.ravel() - due.base[self.k :], pending)
+        if self.combiner is not None:
+            base = (combined := self.combiner.mix(base)).mixed
         row = None if np.isnan(base[self.k :]).all() else self.issue(base, regressors, row_variance, quantiles)
+        if self.combiner is not None and row is not None:
+            row.combined = combined
         self.queue.append(row)
         self.clock += 1
         return row
@@ -78,6 +85,9 @@ class Twin:
         lesson = None
         if row.clock % self.settings.update_every == 0:
             lesson = self.errors.learn(row, error, has_base, pending)
+            if self.combiner is not None:
+                outcome = self.add_up(np.where(missing, np.nan, self.recent.ravel()))
+                self.combiner.learn(row.combined, outcome, self.overlap)
         if lesson is not None:
             self.ridges.learn(row, lesson, missing, self.errors.mse[self.k :])
             if self.stack is not None:
@@ -114,7 +124,7 @@ class Twin:
 
 def run(reconciler, base, observed, probabilities, horizon=0, regressors=None, row_variance=None, quantiles=None):
     """(ticks, 2 + probabilities, nodes): the means, the variances and each quantile."""
-    twin, results = Twin(reconciler, horizon), np.full((len(base), 2 + len(probabilities), base.shape[1]), np.nan)
+    twin, results = Twin(reconciler, horizon), np.full((len(base), 2 + len(probabilities), base.shape[-1]), np.nan)
     for t in range(len(base)):
         row = twin.step(
             base[t],

@@ -33,7 +33,8 @@ cdef class Engine:
     cdef public object handle  # what embed/reconciler.pyx gave out, if anything
     cdef list pipeline
     cdef object memory
-    cdef tuple base_shape, observed_shape, regressor_shape, row_shape, stated_shape, spread_shape
+    cdef Py_ssize_t models
+    cdef tuple base_shape, mean_shape, observed_shape, regressor_shape, row_shape, stated_shape, spread_shape
 
     cdef void open_call(
         self, Call* call, Mode mode, const double* base, const double* observed, double* mean, double* spread

@@ -122,7 +122,8 @@ cdef class Engine:
         self.pipeline, self.reader, self.shape = model.stages(), model.reader, model.shape
         self.source, self.stage_count = self.pipeline[0], len(self.pipeline)
         self.base_shape, self.observed_shape, self.regressor_shape = model.call_shapes
-        self.row_shape = self.base_shape[:len(self.base_shape) - 1]
+        self.row_shape, self.models = model.settings.lead_shape, len(model.settings.models) or 1
+        self.mean_shape = (*self.row_shape, self.reader.nodes)
         self.stated_shape = (*self.row_shape, 2, self.reader.nodes)
         self.spread_shape = (*self.row_shape, self.reader.width)
         self.horizons, self.members, self.group = len(model.delays), model.members, model.group
@@ -168,7 +169,7 @@ cdef class Engine:
         cdef Py_ssize_t nodes = self.reader.nodes, series = self.shape.m // self.shape.period
         call.mode, call.members, call.skipped = mode, self.members, NULL
         call.observed = Stream(<double*>observed, self.members * series, series, 0)
-        call.base, call.mean = stream(self, base, nodes), stream(self, mean, nodes)
+        call.base, call.mean = stream(self, base, self.models * nodes), stream(self, mean, nodes)
         call.spread, call.stated = stream(self, spread, self.reader.width), stream(self, NULL, 2 * nodes)
         call.regressors, call.row_variance = stream(self, NULL, self.shape.p - self.shape.k), stream(self, NULL, 1)
 
@@ -227,10 +228,10 @@ cdef class Engine:
             if stated is not None and (call.stated.data == NULL or not self.takes_stated):
                 return None
             if out is None:
-                mean, spread = new_array(self.base_shape, ticks), new_array(self.spread_shape, ticks)
+                mean, spread = new_array(self.mean_shape, ticks), new_array(self.spread_shape, ticks)
             else:
                 mean, spread, skipped = out
-            call.mean.data = ready_data(mean, self.base_shape, ticks, True)
+            call.mean.data = ready_data(mean, self.mean_shape, ticks, True)
             call.spread.data = ready_data(spread, self.spread_shape, ticks, True)
             if call.mean.data == NULL or call.spread.data == NULL:
                 return None

@@ -27,7 +27,8 @@ cdef struct State:
 cdef class Queue(Source):
     cdef State at
     cdef Gaps gaps
-    cdef Py_ssize_t update_every, room, observed
+    cdef Stage combiner
+    cdef Py_ssize_t update_every, room, observed, average
     cdef bint aggregate_errors
 
     def __init__(self, model, part):
@@ -37,6 +38,9 @@ cdef class Queue(Source):
         self.update_every, self.aggregate_errors = model.settings.update_every, model.needs_aggregate_errors
         self.room = model.scratch(2 * self.shape.nodes_padded + self.shape.p_padded)
         self.observed = model.scratch(self.shape.m // self.shape.period)
+        if model.settings.models:
+            self.combiner = combiner = model.stage(model.parts["combiner"])
+            self.average = combiner.average
 
     cdef bint refuses(self, const Call* call, Py_ssize_t ticks) noexcept nogil:
         return is_bad(call, 0, 0, ticks * call.members)
@@ -67,6 +71,8 @@ cdef class Queue(Source):
             if observed != NULL and above(tick.due[self.row.status], EMPTY):
                 self.read_outcome(s, block, tick, observed)
         tick.notes.pending = block.state[self.at.were_pending]
+        if self.combiner is not None and skipped != EVERYONE:
+            self.combine(block, tick)
         if call.mode != OBSERVE and skipped != EVERYONE:
             self.read_forecasts(s, block, tick, skipped)
         issued = pick(tick.issued, 1, 0)
@@ -102,9 +108,10 @@ cdef class Queue(Source):
         cdef real* room = block.scratch + self.room
         cdef real* base = tick.now + self.row.base
         cdef real* inputs = tick.now + self.row.inputs
-        cdef const real* given = take_in(
-            base, block, locate(&call.base, block, tick), call.base.per_member, s.k + s.m, skipped
+        cdef double* source = locate(&call.base, block, tick) if self.combiner is None else <double*>(
+            block.scratch + self.average
         )
+        cdef const real* given = take_in(base, block, source, call.base.per_member, s.k + s.m, skipped)
         cdef Py_ssize_t j
         tick.issued, tick.gappy = EVERYONE, read_nodes(s, self.order, base, given, room)
         if not tick.gappy:
@@ -122,6 +129,11 @@ cdef class Queue(Source):
             self.mark_absent(block, tick)
         given = take_in(room, block, locate(&call.row_variance, block, tick), call.row_variance.per_member, 1, 0)
         tick.now[self.row.row_variance] = each(1) if given == NULL else pick(skipped, 1, given[0])
+
+    cdef void combine(self, const Block* block, Tick* tick) noexcept nogil:
+        cdef Block alone = block[0]
+        alone.ticks, alone.count = tick, 1
+        self.combiner.run(&alone)
 
     cdef void mark_unknown(self, const Block* block, Tick* tick) noexcept nogil:
         mark_unknown_outcomes(self.shape, &self.gaps, block.state, tick, block.scratch + self.room)

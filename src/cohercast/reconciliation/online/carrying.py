@@ -31,6 +31,19 @@ def carried(old: State, model: Model, members: slice = slice(None)) -> State:
     return new
 
 
+def admit_models(state: State, old: tuple[str, ...]) -> None:
+    """A new model has the record of one that was absent so far, which is the average's."""
+    is_old = np.array([name in old for name in state.model.settings.models])
+    for h in range(len(state.model.delays)):
+        gram, weights = (state[Key(h, f"combiner/{name}")] for name in ("gram", "weights"))
+        weights = np.where(is_old, weights / (weights @ is_old)[..., None], 0)
+        mixtures = np.where(is_old[:, None], np.eye(len(is_old)), weights[..., None, :])
+        state[Key(h, "combiner/gram")] = mixtures @ gram @ mixtures.swapaxes(-1, -2)
+        weights = np.where(is_old, weights * is_old.mean(), 1 / len(is_old))
+        state[Key(h, "combiner/weights")] = weights
+        state[Key(h, "combiner/scores")] = np.log(weights / weights.max(axis=-1, keepdims=True))
+
+
 def _by_labels(values: Floats, old: Field, new: Field) -> Floats:
     if all(before.labels == after.labels for before, after in zip(old.axes, new.axes, strict=True)):
         return values
@@ -70,7 +83,7 @@ def warm_start(state: State, residuals: Floats, one_step: bool) -> None:
     rehearsal = State(
         Model(
             Hierarchy(model.hierarchy._structure._replace(period=1)),
-            replace(settings, strength=strength, nonnegative=False, feedback=False, **changes),  # type: ignore[arg-type]
+            replace(settings, strength=strength, nonnegative=False, feedback=False, models=(), **changes),  # type: ignore[arg-type]
             model.regressors,
             # Residuals come without their forecasts, so nothing may depend on those forecasts' sizes.
             constants={"errors": {"size_floor": 1e30}, "calibrator": {"largest_power": 0}},

@@ -39,7 +39,7 @@ def prepare(
         base = by_label("base", base, hierarchy.nodes)
         ticks = (base.shape[:1] or (1,)) if many else ()
         if base.shape != (*ticks, *base_shape):
-            layout = ", ".join(f"{axis}s" for axis in ["tick"] * many + axes + ["node"])
+            layout = ", ".join(f"{axis}s" for axis in ["tick"] * many + axes + ["model"] * bool(settings.models) + ["node"])
             raise ValueError(
                 f"base has shape {base.shape}, but must be ({layout}) = {_shape(many, base_shape)}"
                 + _wrong_method(base.shape, base_shape, many)
@@ -49,7 +49,8 @@ def prepare(
             regressors = regressors if regressors.ndim > many else regressors[..., None]
             regressors = _spread("regressors", regressors, (*ticks, *regressor_shape), keeps_last=True)
         if row_variance is not None:
-            row_variance = _spread("row_variance", as_floats("row_variance", row_variance), base.shape[:-1], False)
+            rows = (*ticks, *settings.lead_shape)
+            row_variance = _spread("row_variance", as_floats("row_variance", row_variance), rows, False)
     if observed is not None:
         observed = by_label("observed", observed, hierarchy.leaves)
         ticks = ticks if issues else observed.shape[:many]

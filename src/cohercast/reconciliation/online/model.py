@@ -97,13 +97,16 @@ class Model:
     def stages(self) -> list[Any]:
         stages = []
         for part in self.parts.values():
-            if part.kernel is not None:
-                module, _, name = f"online.{part.kernel}".rpartition(".")
-                stages.append(getattr(_kernels.variant(module + "_fleet" * (self.group > 1)), name)(self, part))
+            if part.kernel is not None and part.name != "combiner":  # the queue runs that one
+                stages.append(self.stage(part))
                 if part.name == "learner":
                     self.learner = stages[-1]
         self._refuse_total()
         return stages
+
+    def stage(self, part: Part) -> Any:
+        module, _, name = f"online.{part.kernel}".rpartition(".")
+        return getattr(_kernels.variant(module + "_fleet" * (self.group > 1)), name)(self, part)
 
     def offsets(self, part: Part) -> dict[str, int]:
         """Of a part's own fields, in the state or in a slot."""
@@ -141,7 +144,7 @@ class Model:
             return False
         if self.members == 1 or self.lapack or s.window is not None or self._arithmetic > _LARGEST_IN_LANES:
             return False
-        if s.feedback:
+        if s.feedback or s.models:
             return False
         spare = -self.members % (self._fleet_group() * s.workers)
         return bool(spare * self._arithmetic < self.members * (_TICK_OVERHEAD + self._arithmetic / 8))
@@ -165,6 +168,7 @@ class Model:
     def _arithmetic(self) -> float:
         p, n, s = self.p, self.k + self.m, self.settings
         extras = n * n * ((s.strength == "mint") + s.full_covariance) + 5 * n * ((s.intervals != "plain") + s.feedback)
+        extras += n * len(s.models) ** 2
         return extras + (candidate_count(s) + 3 * s.nonnegative) * (2 * n + p * n / 8 + p**3 / 200)
 
     @property
@@ -173,7 +177,8 @@ class Model:
         lead, series = self.settings.lead_shape, self.m // self.hierarchy.period
         members = lead[: self.settings.batch is not None]
         observed = members if self.hierarchy.period > 1 and series == 1 else (*members, series)
-        return (*lead, self.k + self.m), observed, (*lead, self.regressors)
+        models = (len(self.settings.models),) if self.settings.models else ()
+        return (*lead, *models, self.k + self.m), observed, (*lead, self.regressors)
 
     @cached_property
     def shape(self) -> dict[str, int]:

@@ -75,6 +75,9 @@ class OnlineReconciler:
         Nodes that keep their base forecasts.
     feedback : bool, default False
         Also predict each forecast's error from past ones, and remove it as far as that has paid.
+    models : list of str, optional
+        Names of several models. `base` then has an axis for them before the nodes, with NaN where one is
+        absent, and their weighted average is reconciled.
 
     Attributes
     ----------
@@ -109,6 +112,7 @@ class OnlineReconciler:
         lead: int = 0,
         fixed: Iterable[Name] | None = None,
         feedback: bool = False,
+        models: Sequence[str] | None = None,
     ) -> None:
         settings = checked_settings(
             require_hierarchy(hierarchy),
@@ -127,6 +131,7 @@ class OnlineReconciler:
             lead=lead,
             fixed=fixed,
             feedback=feedback,
+            models=models,
         )
         implied = prior.inputs() if isinstance(prior, Prior) else None
         regressors = max(0, (implied or 0) - hierarchy.aggregation_matrix.shape[0])
@@ -153,7 +158,7 @@ class OnlineReconciler:
 
         Parameters
         ----------
-        base : array of shape ([batch,] [horizons,] nodes)
+        base : array of shape ([batch,] [horizons,] [models,] nodes)
         observed : array of shape ([batch,] leaves), or None if nothing arrived
             For a temporal hierarchy the one newest value; for a cross-temporal one, each series' newest.
         regressors : array of shape ([batch,] [horizons,] regressors), optional
@@ -281,6 +286,14 @@ class OnlineReconciler:
         merged = {*self.settings.horizons, *(whole_number("a horizon", ahead) for ahead in horizons)}
         return self._changed(self.hierarchy, horizon=sorted(merged))
 
+    def with_models(self, models: Sequence[str]) -> OnlineReconciler:
+        """A copy that also combines these models, which it lists last. Each starts with an equal share."""
+        if not (old := self.settings.models):
+            raise ValueError("this reconciler takes a single model; start one with models=[...]")
+        changed = self._changed(self.hierarchy, models=[*old, *(name for name in models if name not in old)])
+        carrying.admit_models(changed._state, old)
+        return changed
+
     def member(self, index: int) -> OnlineReconciler:
         """A copy of one member of a fleet, as a lone reconciler."""
         index = whole_number("member", index, 0, self._model.members - 1)
@@ -372,6 +385,8 @@ class OnlineReconciler:
         state, model, count = self._state, self._model, inputs.regressor_count(regressors, many)
         if quantiles is not None and self.settings.intervals == "plain":
             raise ValueError('intervals="plain" has no use for base_quantiles; leave one of them out')
+        if quantiles is not None and self.settings.models:
+            raise ValueError("base_quantiles cannot be combined; with models, intervals are learned from the errors")
         if count != model.regressors or (quantiles is not None and not model.takes_stated):
             with state.engine:
                 if count != model.regressors and state.engine.position[2]:
@@ -389,7 +404,8 @@ class OnlineReconciler:
             if state is not self._state and state.engine.position != self._engine.position:
                 self._adopt(state, self.notes)
         if arrays is None:
-            raise ValueError(f"out must be a writable result of shape {np.shape(base)}, not {targets[0].shape}")
+            shape = (*np.shape(base)[:many], *self.settings.lead_shape, len(self.hierarchy.nodes))
+            raise ValueError(f"out must be a writable result of shape {shape}, not {targets[0].shape}")
         return arrays
 
     def _finish(self, forecast: SpreadForecast, many: bool, base: Any) -> None:

@@ -54,6 +54,8 @@ class Schema:
         settings = self._settings
         yield self._row()
         yield self._queue()
+        if settings.models:
+            yield self._combiner()
         yield self._guard() if settings.tuned else self._equal_rows()
         if settings.strength == "mint" and settings.window is None:
             yield self._mint()
@@ -90,6 +92,29 @@ class Schema:
         state = dict.fromkeys(scalars, Field()) | {"missed": Field((self.aggregates,)), "recent": Field((recent,))}
         constants = {"least_share": 0.5, "patience": 20, "more_patience": 200, "memory": 0.98}
         return Part("queue", "queue.Queue", constants, state)
+
+    def _combiner(self) -> Part:
+        names, nodes = self._settings.models, (self.nodes,)
+        models, levels = Axis(names, len(names)), Axis(list(self._hierarchy.levels), len(self._hierarchy.levels))
+        constants = {
+            "forgetting": 0.99,
+            "scale_forgetting": _SHORT_MEMORY,
+            "rate": 8,
+            "pooling": 0.2,
+            "largest_square": 25,
+            "largest_loss": 30,
+            "doubt": 3,
+            "clear_ratio": 4,
+            "farthest": 16,
+            "lowest_score": -8,
+            "largest_rise": 1,
+        }
+        state = {"mse": Field(nodes), "rows": Field(nodes), "outcome": Field(nodes, np.nan)}
+        state |= {"gram": Field((levels, models, models)), "weights": Field((levels, models), 1 / len(names))}
+        state |= dict.fromkeys(("noise", "scores"), Field((levels, models)))
+        state |= dict.fromkeys(("standing", "latest_trust"), Field((models,), 1))
+        pending = {"forecasts": Field((models, *nodes), np.nan)}
+        return Part("combiner", "learners.combiner.Combiner", constants, state, pending)
 
     def _equal_rows(self) -> Part:
         state = {"mse": Field((self.nodes,), warm=0), "rows": Field((self.nodes,), warm=1)}

@@ -15,7 +15,7 @@ from cohercast.hierarchy.structure import Name
 from cohercast.reconciliation.projection import fixed_positions, independent
 
 INTERVALS = ("calibrated", "plain")
-_MOST_HORIZONS = 4096
+_MOST_HORIZONS, _MOST_MODELS = 4096, 256
 _LARGEST_STRENGTH = 1e30
 
 
@@ -91,6 +91,7 @@ class Settings:
     lead: int
     fixed: tuple[Name, ...]
     feedback: bool
+    models: tuple[str, ...]
 
     @property
     def horizons(self) -> tuple[int, ...]:
@@ -125,6 +126,7 @@ def checked_settings(
     lead: Any = 0,
     fixed: Any = None,
     feedback: Any = False,
+    models: Any = None,
 ) -> Settings:
     if isinstance(forgetting, str):
         one_of("forgetting, if not a number,", forgetting, ("auto",))
@@ -144,6 +146,9 @@ def checked_settings(
             raise ValueError("a window needs a strength above 0, since it may hold fewer rows than there are weights")
     if (lead := whole_number("lead", lead, least=0)) and hierarchy.period == 1:
         raise ValueError("lead is for a temporal hierarchy; for any other, give a longer horizon")
+    models, fixed = _checked_models(models), _checked_fixed(hierarchy, fixed)
+    if models and fixed:
+        raise ValueError("fixed nodes keep their base forecasts, but with several models they have no single one")
     return Settings(
         horizon,
         forgetting,
@@ -158,8 +163,9 @@ def checked_settings(
         None if season is None else whole_number("season", season),
         one_of("intervals", intervals, INTERVALS),
         lead,
-        _checked_fixed(hierarchy, fixed),
+        fixed,
         bool(feedback),
+        models,
     )
 
 
@@ -171,6 +177,18 @@ def _checked_fixed(hierarchy: Hierarchy, fixed: Any) -> tuple[Name, ...]:
             "keep their forecasts; fix fewer"
         )
     return tuple(hierarchy.nodes[j] for j in nodes)
+
+
+def _checked_models(models: Any) -> tuple[str, ...]:
+    if models is None:
+        return ()
+    if not _is_list(models) or not all(isinstance(name, str) for name in models):
+        raise TypeError(f'models must be a list of names, such as ["ets", "lgbm"], not {models!r}')
+    if len(models) > _MOST_MODELS:
+        raise ValueError(f"at most {_MOST_MODELS} models can be combined, not {len(models)}")
+    if len(set(models)) < len(models):
+        raise ValueError(f"a name is repeated in models={list(models)}")
+    return tuple(map(str, models))
 
 
 def _is_list(value: object) -> bool:

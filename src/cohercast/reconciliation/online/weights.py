@@ -109,6 +109,8 @@ class Tuning:
     leaf_strength : ndarray of shape (leaves,)
     feedback : dict
         The coefficient that was applied to each summary of the past; empty without feedback.
+    models : dict
+        For each level, each model's weight where all are present; empty without models.
     """
 
     forgetting: float
@@ -117,12 +119,15 @@ class Tuning:
     candidates: dict[tuple[float, float], float]
     shares: dict[str, float]
     feedback: dict[str, float]
+    models: dict[str, dict[str, float]]
 
     def __repr__(self) -> str:
         if len(self.shares) == 1:
             parts = [f"one ridge, forgetting={self.forgetting:.5g}, strength={self.strength:.3g}"]
         else:
             parts = [f"{share:.0%} {_MEANINGS[name]}" for name, share in _notable(self.shares)]
+        for level, weights in self.models.items():
+            parts.append(f"in {level}, " + " + ".join(f"{weight:.0%} {name}" for name, weight in _notable(weights)))
         if self.feedback:
             terms = ", ".join(f"{value:.2f} x {name}" for name, value in _notable(self.feedback))
             parts.append(f"feedback of {terms}" if terms else "no feedback, as it has not paid")
@@ -173,7 +178,14 @@ class Snapshot:
         shares, forgetting = mixture.mean(axis=1), self._model.candidates.forgetting[ridges["factor"]]
         pairs = dict(zip(zip(forgetting.tolist(), strengths.tolist(), strict=True), shares.tolist(), strict=True))
         named = dict(zip(NAMES if len(self._shares) > 1 else ["ridge"], self._shares.tolist(), strict=False))
-        return Tuning(float(shares @ forgetting), overall, by_leaf, pairs, named, self._feedback())
+        return Tuning(float(shares @ forgetting), overall, by_leaf, pairs, named, self._feedback(), self._models())
+
+    def _models(self) -> dict[str, dict[str, float]]:
+        if not (names := self._model.settings.models):
+            return {}
+        weights = self._read("combiner/weights") * self._read("combiner/latest_trust")
+        rows = zip(self._model.hierarchy.levels, (weights / weights.sum(axis=1, keepdims=True)).tolist(), strict=True)
+        return {level: dict(zip(names, row, strict=True)) for level, row in rows}
 
     def _feedback(self) -> dict[str, float]:
         if not self._model.settings.feedback:

@@ -5,10 +5,11 @@ candidate is the anchor: where the inputs are unlike those that the ridges have 
 """
 
 cimport cython
-from libc.math cimport exp, sqrt
+from libc.math cimport INFINITY, sqrt
 
 from cohercast._kernels.linalg.vectors cimport apply
 from cohercast._kernels.online.small cimport is_small, small
+from cohercast._kernels.online.learners.stacking cimport Mixture, reweigh
 from cohercast._kernels.online.stage cimport PREDICT, Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport LANES, lane_sum, splat, vec, where_above
 from cohercast._kernels.platform.members cimport fused
@@ -56,11 +57,16 @@ cdef class Stack(Stage):
             self.advance(self.shape, block, MOST)
 
     cdef inline void advance(self, Shape s, const Block* block, Py_ssize_t count) noexcept nogil:
+        cdef Mixture mixture = Mixture(
+            count, block.state + self.at.gram, &self.prior[0], block.state + self.at.scores,
+            block.state + self.at.weights,
+        )
+        cdef double[MOST] moves
         cdef Py_ssize_t i
         for i in range(block.count):
             if block.ticks[i].learns:
                 self.learn(s, block, &block.ticks[i], count)
-                self.reweigh(block.state, count)
+                reweigh(mixture, 1, self.rule.lowest_score, INFINITY, moves)
             if block.ticks[i].issued:
                 self.mix(s, block, &block.ticks[i], count)
 
@@ -109,30 +115,6 @@ cdef class Stack(Stage):
         for c in range(count):
             for d in range(count):
                 gram[c * count + d] = self.rule.forgetting * gram[c * count + d] + weight * losses[c][d]
-
-    cdef inline void reweigh(self, double* state, Py_ssize_t count) noexcept nogil:
-        """One damped step toward the optimum, at which log(w / prior) = -2 G w plus a constant."""
-        cdef const double* gram = state + self.at.gram
-        cdef double* scores = state + self.at.scores
-        cdef double* weights = state + self.at.weights
-        cdef double[MOST] slopes
-        cdef double step, curvature = 0, best = -1e300, total = 0
-        cdef Py_ssize_t c, d
-        for c in range(count):
-            slopes[c] = 0
-            for d in range(count):
-                slopes[c] += gram[c * count + d] * weights[d]
-            curvature += weights[c] * (gram[c * count + c] - slopes[c])
-        step = 1 / (1 + 2 * max(curvature, 0))
-        for c in range(count):
-            scores[c] -= step * (2 * slopes[c] + scores[c])
-            best = max(best, scores[c])
-        for c in range(count):
-            scores[c] = max(scores[c] - best, self.rule.lowest_score)
-            weights[c] = self.prior[c] * exp(scores[c])
-            total += weights[c]
-        for c in range(count):
-            weights[c] *= 1 / total
 
     cdef inline void mix(self, Shape s, const Block* block, const Tick* tick, Py_ssize_t count) noexcept nogil:
         cdef Py_ssize_t c, j, last = count - 1, width = s.m_padded // LANES

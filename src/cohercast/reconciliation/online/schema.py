@@ -104,7 +104,7 @@ class Schema:
             "largest_square": 25,
             "largest_loss": 30,
             "doubt": 3,
-            "clear_ratio": 4,
+            "clear_ratio": 3,
             "farthest": 16,
             "lowest_score": -8,
             "largest_rise": 1,

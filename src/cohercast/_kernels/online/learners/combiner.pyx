@@ -151,7 +151,7 @@ cdef class Combiner(Stage):
             for j in range(padded // LANES):
                 scales[j] = larger(scales[j], pair[j] * (1 / self.rule.largest_loss))
         for j in range(padded // LANES):
-            scales[j] = where_above(scales[j], splat(1e-300), 1.0 / scales[j], splat(0))
+            scales[j] = where_above(scales[j], splat(1e-300), splat(1) / scales[j], splat(0))
         for c in range(self.models):
             for d in range(c + 1):
                 self.pool(<double*>losses + (c * self.models + d) * padded, <double*>scales)

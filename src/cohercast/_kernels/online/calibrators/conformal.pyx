@@ -10,7 +10,7 @@ from libc.math cimport NAN, sqrt
 
 from cohercast._kernels.linalg.vectors cimport Operator, apply, fill, magnitude, unless_gap
 from cohercast._kernels.online.calibrators.knots cimport Knots, learn_knots, write_knots
-from cohercast._kernels.online.calibrators.residuals cimport find_residuals
+from cohercast._kernels.online.residuals cimport find_residuals
 from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport OBSERVE, Block, Call, Shape, Stage, Tick, locate
 from cohercast._kernels.online.transfer cimport read_nodes, write_nodes

@@ -3,7 +3,7 @@
 cimport cython
 
 from cohercast._kernels.linalg.vectors cimport magnitude, rank_one_update
-from cohercast._kernels.online.calibrators.residuals cimport find_residuals
+from cohercast._kernels.online.residuals cimport find_residuals
 from cohercast._kernels.online.stage cimport Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport LANES, larger, smaller, splat, vec, where_above
 

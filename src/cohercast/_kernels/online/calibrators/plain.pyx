@@ -5,7 +5,7 @@ from libc.math cimport NAN
 
 from cohercast._kernels.linalg.vectors cimport unless_gap
 from cohercast._kernels.online.averages cimport count_row
-from cohercast._kernels.online.calibrators.residuals cimport find_residuals
+from cohercast._kernels.online.residuals cimport find_residuals
 from cohercast._kernels.online.stage cimport OBSERVE, Block, Row, Shape, Stage, Stream, Tick, locate
 from cohercast._kernels.online.transfer cimport write_nodes
 from cohercast._kernels.platform.lanes cimport splat, vec, where_above

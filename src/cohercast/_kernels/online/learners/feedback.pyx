@@ -9,8 +9,8 @@ from libc.math cimport NAN, sqrt
 
 from cohercast._kernels.linalg.vectors cimport Operator, apply, copy, unless_gap
 from cohercast._kernels.online.averages cimport count_row
-from cohercast._kernels.online.calibrators.residuals cimport find_residuals
 from cohercast._kernels.online.learners.levels cimport weigh_levels
+from cohercast._kernels.online.residuals cimport find_residuals
 from cohercast._kernels.online.stage cimport PREDICT, Block, Row, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport LANES, lane_sum, larger, root, smaller, splat, vec, where_above
 from cohercast._kernels.platform.members cimport fused

@@ -108,3 +108,13 @@ def test_real_streams_gain_and_none_loses(data):
         without, gains[name] = (one.gain(one.run(one.reconciler(feedback=on)).mean) for on in (False, True))
         assert gains[name] > without - 0.5, name
     assert np.mean([gains[name] for name in streams.MAIN if name != "market"]) > 6.5
+
+
+def test_evaluate_splits_the_gain_and_the_report_says_when_feedback_would_help():
+    base, observed, outcome = echoing(1500)
+    plain, fed = (cc.OnlineReconciler(TREE, feedback=on).run(base, observed) for on in (False, True))
+    table = cc.evaluate(fed, base, outcome, skip=300, without_feedback=plain)
+    assert table["from_reconciling"] == pytest.approx([0, 0, 0], abs=0.01)  # the base forecasts add up
+    assert table["from_feedback"] == pytest.approx([40, 40, 40], abs=5)  # 1 - sqrt(1 - 0.8^2)
+    pages = [cc.report.reconciliation_page({"m": (f, base, outcome)}) for f in (plain, fed)]
+    assert ["feedback could lower RMSE" in page for page in pages] == [True, False]

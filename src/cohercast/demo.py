@@ -5,9 +5,10 @@ import time
 import numpy as np
 
 from cohercast._checks import Floats
-from cohercast._tables import optional
+from cohercast._tables import Table, optional
 from cohercast.evaluation.accuracy import evaluate
 from cohercast.hierarchy import Hierarchy
+from cohercast.reconciliation.batch.reconciler import reconcile
 from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
 _WEEK = 7  # periods
@@ -54,12 +55,23 @@ def run() -> str:
     reconciled = time.perf_counter()
     table = evaluate(forecast, base, outcome, skip=warm_up)
     scored = time.perf_counter()
+    known = slice(warm_up - day.period)
+    means = {
+        "base": base,
+        "mint": reconcile(base, day, "mint_shrink", (outcome - base)[known]).mean,
+        "default": forecast.mean,
+        "feedback": OnlineReconciler(day, feedback=True).run(base, observed).mean,
+    }
+    squares = {name: ((outcome - mean)[warm_up:] ** 2).mean(axis=0) for name, mean in means.items()}
+    level = day.level_index
+    errors = {name: np.sqrt(np.bincount(level, each) / np.bincount(level)) for name, each in squares.items()}
     return (
         "Half-hourly electricity demand in England and Wales, summer 2000 (Taylor, 2003).\n"
         "Every half hour, separate models forecast the next day in blocks of 48, 12, 2 and 1 half hours.\n"
         f"Out of sample, after a week of warm-up ({len(base) - warm_up:,} ticks):\n\n{table}\n\n"
         "rrmse: percent fall in RMSE. coverage: of 90% intervals. crps: in MW, lower is better.\n"
         "scp: how predictable the level is. lur: how much of that signal the forecasts carry.\n\n"
+        f"RMSE in MW, with MinT fitted on the warm-up:\n\n{Table({'level': table['level'], **errors})}\n\n"
         f"Reconciled {len(base):,} ticks of {len(day.nodes)} nodes in {1e3 * (reconciled - started):.0f} ms, "
         f"settling on {reconciler.tuning()}.\nEvaluated and scored in {1e3 * (scored - reconciled):.0f} ms."
     )

@@ -67,5 +67,3 @@ class Combiner:
 def leads(grams):
     """How fast each level's loss rises as equal weights move toward each model."""
     return grams.sum(axis=2) - grams.sum(axis=2).mean(axis=1, keepdims=True)
-
-

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import cohercast as cc
 from cohercast.cli import shared
 from cohercast.frames.columns import TARGET, Frame, plain_times, shorten
 from cohercast.frames.live import Reconciler
-from cohercast.frames.memory import Key
+from cohercast.frames.memory import BEFORE_ALL, Key
 from cohercast.frames.replay import Piece, Replay
 from cohercast.frames.update import Options, Update
 from cohercast.io.state import resumed
@@ -62,7 +63,7 @@ def run(
         if len(update.result):
             shared.write_table(update.result, output, keep_others=state is not None)
             if report:
-                shared.write_page(report, trace.page())
+                shared.write_page(report, trace.page(_without_feedback(live, forecasts, actuals, fitted, overrides)))
         else:
             update.remarks.append("nothing was written")
         if state is not None:  # last, so that a run killed before this can simply be repeated
@@ -72,9 +73,23 @@ def run(
         click.echo(f"cohercast: {remark}", err=True)
 
 
+def _without_feedback(live: Reconciler, forecasts: Frame, *others: Frame | None) -> dict[str, cc.Forecast]:
+    """A second pass, to tell feedback's gain from reconciling's. A resumed state has nothing to compare with."""
+    if not live.options.settings.get("feedback") or live.memory.last_cutoff != BEFORE_ALL:
+        return {}
+    trace, options = _Trace(), replace(live.options, settings={**live.options.settings, "feedback": False})
+    actuals, fitted, overrides = others
+    Update(live.memory, options, forecasts, actuals, fitted, overrides, lambda *piece: trace.add(*piece[:2]))
+    return trace.forecasts()
+
+
+def _name(key: Key) -> str:
+    return ", ".join(filter(None, (key.model, key.series, f"lead {key.lead}" if key.lead else None)))
+
+
 def _require_same_settings(old: Options, new: Options) -> None:
     defaults = {name: each.default for name, each in inspect.signature(cc.OnlineReconciler).parameters.items()}
-    had = defaults | dict(old.settings) | old.timing._asdict()
+    had = defaults | {"combine": False, "regressors": []} | dict(old.settings) | old.timing._asdict()
     for name, value in {**new.settings, "horizon": new.timing.horizon, "lead": new.timing.lead}.items():
         if value is not None and had[name] != value and (name != "lead" or value or had[name]):
             raise ValueError(f"the saved state has {name}={had[name]!r}, not {value!r}")
@@ -108,17 +123,16 @@ class _Trace:
         if r.settings.window is None and len(r.hierarchy.nodes) * len(r.hierarchy.leaves) <= _MOST_WEIGHTS:
             self._weights[key].append((cutoffs[-1], r.weights(horizon=r.settings.horizons[0]).theta))
 
-    def page(self) -> str:
-        models, weights, horizons, times, delay = {}, {}, {}, {}, 1
+    def forecasts(self) -> dict[str, cc.Forecast]:
+        return {_name(key): concatenate([part[0].forecast for part in parts]) for key, parts in self._pieces.items()}
+
+    def page(self, without_feedback: dict[str, cc.Forecast]) -> str:
+        forecasts, models, weights, horizons, times, delay = self.forecasts(), {}, {}, {}, {}, 1
         for key, parts in self._pieces.items():
-            name = ", ".join(filter(None, (key.model, key.series, f"lead {key.lead}" if key.lead else None)))
+            name = _name(key)
             pieces, bases, outcomes, cutoffs = zip(*parts, strict=True)
             times[name] = np.concatenate(cutoffs)
-            models[name] = (
-                concatenate([piece.forecast for piece in pieces]),
-                np.concatenate(bases),
-                np.concatenate(outcomes),
-            )
+            models[name] = forecasts[name], np.concatenate(bases), np.concatenate(outcomes)
             if self._weights[key]:
                 when, thetas = zip(*self._weights[key], strict=True)
                 weights[name] = when, thetas
@@ -126,4 +140,4 @@ class _Trace:
             horizons[name] = r.settings.horizons
             known = issues + max(r.settings.horizons) * r.hierarchy.period + (key.lead or 0)
             delay = max(delay, int((np.searchsorted(issues, known) - np.arange(len(issues))).max()))
-        return cc.report.reconciliation_page(models, horizons, weights, delay, times)
+        return cc.report.reconciliation_page(models, horizons, weights, delay, times, without_feedback)

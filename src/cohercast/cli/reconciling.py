@@ -12,7 +12,20 @@ from cohercast.frames.columns import ID, quantile_suffixes, shorten
 from cohercast.frames.completion import with_all_nodes
 from cohercast.io import hierarchies, reading
 
-_ONLINE = ("state", "actuals", "overrides", "horizon", "lead", "reach", "forgetting", "strength", "window")
+_ONLINE = (
+    "state",
+    "actuals",
+    "overrides",
+    "horizon",
+    "lead",
+    "reach",
+    "forgetting",
+    "strength",
+    "window",
+    "feedback",
+    "combine",
+    "regressors",
+)
 _BATCH = ("proportions", "middle_level", "bounds")
 
 
@@ -47,7 +60,8 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
     else:
         _in_batch(structure, method, output, report, given)
     if "models" not in given:
-        click.get_current_context().obj.append(shared.columns_used(frame, "models", frame.roles.models))
+        models = [name for name in frame.roles.models if name not in given.get("regressors", ())]
+        click.get_current_context().obj.append(shared.columns_used(frame, "models", models))
 
 
 def _in_batch(

@@ -32,6 +32,7 @@ def evaluate(
     length: int = 96,
     base_variance: ArrayLike | None = None,
     delay: int | None = None,
+    without_feedback: Forecast | None = None,
 ) -> Table:
     """One row a level: RRMSE, then coverage, CRPS, SCP and LUR before and after reconciliation.
 
@@ -50,6 +51,8 @@ def evaluate(
     base_variance : array, optional
         Of the base forecasts, taken as Gaussian. By default a weighted mean of their squared errors
         that were known `delay` ticks earlier (by default the hierarchy's period).
+    without_feedback : Forecast, optional
+        From the same inputs and settings, but no feedback. Splits `rrmse` into `from_reconciling` and `from_feedback`.
 
     Notes
     -----
@@ -66,6 +69,10 @@ def evaluate(
     errors = actual - before, actual - after
     paired = ~np.isnan(errors[0] + errors[1])
     columns = {"rrmse": _rrmse(*(_by_level(hierarchy, error * error, paired) for error in errors))}
+    if without_feedback is not None:
+        plain = actual - _aligned(forecast, without_feedback.mean, outcome, skip)[0][skip:]
+        own = _rrmse(*(_by_level(hierarchy, error * error, paired) for error in (errors[0], plain)))
+        columns |= {"from_reconciling": own, "from_feedback": columns["rrmse"] - own}
 
     covered, deviation, normal = _covered(forecast, actual, skip, level), np.sqrt(spread), NormalDist().inv_cdf
     paired &= ~np.isnan(deviation)
@@ -121,6 +128,23 @@ def rrmse_by_horizon(
     ]
     names = [str(name) for name in hierarchy.levels]
     return Table({"level": [names[i] for i in pairs[0]], "horizon": pairs[1], "rrmse": _rrmse(*sums)})
+
+
+def feedback_prospect(forecast: Forecast, outcome: ArrayLike, skip: int = 0, delay: int | None = None) -> Floats:
+    """For each level, the percent fall in RMSE from a multiple of the errors of `delay` ticks earlier.
+
+    The multiple is fitted on one half of the ticks and judged on the other, so chance gives about 0 or less.
+    """
+    hierarchy, actual = forecast.hierarchy, _aligned(forecast, forecast.mean, outcome, skip)[1]
+    errors, lag = (actual - forecast.mean)[skip:], whole_number("delay", delay or hierarchy.period)
+    now, earlier = errors[lag:], errors[:-lag]
+    paired, middle = ~np.isnan(now + earlier), len(now) // 2
+    cross, power, total = (
+        np.array([_by_level(hierarchy, values[half], paired[half]) for half in (slice(middle), slice(middle, None))])
+        for values in (now * earlier, earlier**2, now**2)
+    )
+    multiple = ratio(cross, power)[::-1]
+    return _rrmse(total.sum(axis=0), np.maximum(total - 2 * multiple * cross + multiple**2 * power, 0).sum(axis=0))
 
 
 def coverage(

@@ -9,7 +9,7 @@ import numpy as np
 from cohercast._checks import Floats, Integers, refuse_dense
 from cohercast.frames.columns import CUTOFF, ID, PANEL_LIMIT, TIME, Frame, Times, shorten
 from cohercast.frames.layout import NODE, Named, ids_of
-from cohercast.frames.memory import BEFORE_ALL, Change, Memory, Panel
+from cohercast.frames.memory import BEFORE_ALL, COMBINED, Change, Memory, Panel
 from cohercast.frames.steps import Stamps, distinct
 from cohercast.frames.timeline import Earlier, Timeline
 
@@ -38,7 +38,9 @@ class Intake:
         batch if it only comes again.
     """
 
-    def __init__(self, memory: Memory, frame: Frame, models: Sequence[Any], timing: Timing) -> None:
+    def __init__(
+        self, memory: Memory, frame: Frame, models: Sequence[Any], timing: Timing, regressors: Sequence[str] = ()
+    ) -> None:
         self.frame, self.layout, self._before = frame, memory.layouts[-1], memory
         self.models = [str(model) for model in models]
         self.times, with_cutoffs = frame.times(TIME), CUTOFF in frame.names
@@ -64,7 +66,9 @@ class Intake:
             roles |= {name: (str(model), quantile) for name, quantile in frame.quantile_columns(model).items()}
         given = np.zeros((len(pairs[0]), len(names)), bool)
         given.reshape(-1)[self.cells] = True
-        new = Panel(names, *pairs, {str(name): self._spread(name, given) for name in roles})
+        new = Panel(names, *pairs, {str(name): self._spread(name, given) for name in (*roles, *regressors)})
+        for name in regressors:
+            self._require_shared(name, new.columns[str(name)])
         if memory.last_cutoff == BEFORE_ALL and not self.layout.by_series:
             self._require_every_node(named, new, models)
 
@@ -94,6 +98,21 @@ class Intake:
             unpaired=self._unpaired(),
             batch=batch,
         )
+
+    def add_plain_mean(self) -> None:
+        """It shows where any model has a forecast, and is what a report compares with."""
+        forecasts = self.memory.forecasts
+        models = [forecasts.columns[model] for model in self.memory.models if model in forecasts.columns]
+        with np.errstate(invalid="ignore"):
+            mean = np.nansum(models, axis=0) / (~np.isnan(models)).sum(axis=0)
+        self.memory = replace(self.memory, forecasts=replace(forecasts, columns={**forecasts.columns, COMBINED: mean}))
+
+    def _require_shared(self, name: str, values: Floats) -> None:
+        if (differs := (values < np.fmax.reduce(values, axis=1, keepdims=True)).take(self.cells)).any():
+            raise ValueError(
+                f"{self.frame.place(name, differs.argmax())}: a regressor must be the same for all series at one "
+                "cutoff and time; give each series' own in a column of its own"
+            )
 
     def _timeline(self, cutoffs: Times | None, freq: str | int | None) -> Timeline:
         memory, temporal = self._before, self.layout.temporal

@@ -45,8 +45,13 @@ class Reconciler:
         For temporal frames without cutoffs: how many ticks pass between a forecast and its period. By default 0.
     reach : int, optional
         For how many cutoffs before the latest batch late and corrected values are still learned. By default 60, or
-        three days' worth, and fewer in large hierarchies. Other `settings` go to
-        `OnlineReconciler`.
+        three days' worth, and fewer in large hierarchies.
+    combine : bool, default False
+        Give one forecast from all models, as ``combined/online``, in place of one for each.
+    regressors : list of columns, optional
+        Further inputs that are known at the cutoff, and are the same for all series.
+    settings
+        For `OnlineReconciler`, such as ``feedback=True``.
 
     Attributes
     ----------
@@ -73,6 +78,8 @@ class Reconciler:
         horizon: int | None = None,
         lead: int | None = None,
         reach: int | None = None,
+        combine: bool = False,
+        regressors: Sequence[str] | None = None,
         **settings: Any,
     ) -> None:
         structure = hierarchies.hierarchy(hierarchy)
@@ -88,6 +95,12 @@ class Reconciler:
             named = {str(node): node for node in structure.nodes}
             settings["fixed"] = [named.get(str(node), node) for node in overrides.node_names(fixed)]
         inspect.signature(OnlineReconciler).bind(structure, **settings)  # a misspelt name fails now
+        if combine and "fixed" in settings:
+            raise ValueError("fixed nodes keep their base forecasts, but with combine they have no single one")
+        if combine:
+            settings["combine"] = True
+        if regressors:
+            settings["regressors"] = [regressors] if isinstance(regressors, str) else list(regressors)
         timing = Timing(
             None if horizon is None else whole_number("horizon", horizon, most=10**6),
             None if lead is None or structure.period == 1 else whole_number("lead", lead, least=0, most=10**6),
@@ -138,6 +151,7 @@ class Reconciler:
         """A copy of a model's `OnlineReconciler` at the latest cutoff, for its `weights` and `tuning`.
 
         A temporal hierarchy has one for each `lead`, and a purely temporal one for each `series` too.
+        With `combine`, the only model is "combined".
         """
         memory = self.memory
         replay = Replay(memory, self.options.settings) if memory.last_cutoff != BEFORE_ALL else None

@@ -15,6 +15,7 @@ from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
 BEFORE_ALL = -(2**63)
+COMBINED = "combined"  # names the learner of all models together, and a column of their plain mean
 
 
 def _no_stamps() -> Stamps:

@@ -48,7 +48,7 @@ def reconcile_online(
     new = Reconciler(hierarchies.hierarchy(S_df, tags), level, quantiles, **settings)
     if by is None:
         return new.update(rows, fitted=fitted, fixed=table)
-    added = output.added(chosen, new.options.suffixes)
+    added = output.added(new.options.results(chosen), new.options.suffixes)
     past = {} if fitted is None else {label: part for label, part, _ in Frame.of(fitted, "fitted").groups(by)}
     held = {} if table is None else {label: part for label, part, _ in Frame.of(table, "fixed").groups(by)}
 

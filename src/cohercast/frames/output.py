@@ -10,7 +10,7 @@ from cohercast._checks import Floats, Integers
 from cohercast.frames.columns import CUTOFF, ID, TIME, Frame, shorten
 from cohercast.frames.intake import Intake
 from cohercast.frames.layout import NODE
-from cohercast.frames.memory import Memory
+from cohercast.frames.memory import COMBINED, Memory
 
 
 def empty(frame: Frame, models: Sequence[Any], suffixes: Mapping[str, float]) -> Any:
@@ -33,7 +33,9 @@ def filled(
     if intake.merged:
         own = np.isin(wanted.cutoffs, intake.cutoffs)[:, None]
         known = {model: own & ~np.isnan(each[""] + wanted.columns[model]) for model, each in results.items()}
-        results = {model: each for model, each in results.items() if model in intake.models or known[model].any()}
+        results = {
+            model: each for model, each in results.items() if model in (*intake.models, COMBINED) or known[model].any()
+        }
         earlier = np.logical_or.reduce(list(known.values())).reshape(-1)
         earlier[cells] = False
         if len(others := np.flatnonzero(earlier)):
@@ -42,7 +44,8 @@ def filled(
                 np.r_[cells, others],
             )
         for name, (model, _) in memory.roles.items():
-            if model in results and name in wanted.columns and (len(others) or name not in map(str, frame.names)):
+            is_used = model in results or COMBINED in results
+            if is_used and name in wanted.columns and (len(others) or name not in map(str, frame.names)):
                 values = wanted.columns[name].take(cells)
                 if not np.isnan(values).all():
                     columns[name] = values

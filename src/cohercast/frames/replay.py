@@ -10,7 +10,7 @@ import numpy as np
 from cohercast._checks import Floats, Integers
 from cohercast.frames.columns import TARGET
 from cohercast.frames.layout import Layout
-from cohercast.frames.memory import BEFORE_ALL, Key, Learner, Memory
+from cohercast.frames.memory import BEFORE_ALL, COMBINED, Key, Learner, Memory
 from cohercast.reconciliation.forecast import Forecast, concatenate
 from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
@@ -41,7 +41,9 @@ class Piece(NamedTuple):
 
 class Replay:
     def __init__(self, memory: Memory, settings: Mapping[str, Any]) -> None:
-        self.memory, self._settings, calendar = memory, settings, memory.calendar
+        self.memory, self._settings, calendar = memory, dict(settings), memory.calendar
+        self.combined = memory.models if self._settings.pop("combine", False) else []
+        self.regressors = [memory.forecasts.columns.get(str(name)) for name in self._settings.pop("regressors", ())]
         self.issues = self.tick_of(memory.forecasts.cutoffs)
         self.ahead = calendar.ticks_of(memory.forecasts.times) - self.issues
         changes = [change for change in memory.changes if change.cutoff is not None]
@@ -64,7 +66,8 @@ class Replay:
         """Every learner, with the rows at which it has forecasts."""
         memory, layout = self.memory, self.layouts[-1]
         plan = {key: np.zeros(0, np.intp) for key in memory.learners}
-        for model in (model for model in memory.models if model in memory.forecasts.columns):
+        models = [COMBINED] if self.combined else memory.models
+        for model in (model for model in models if model in memory.forecasts.columns):
             for series in memory.groups:
                 columns = slice(None) if series is None else self.columns(layout, series)
                 rows = np.flatnonzero(~np.isnan(memory.forecasts.columns[model][:, columns]).all(axis=1))
@@ -117,7 +120,7 @@ class Replay:
         return walk.reconciler
 
     def new_reconciler(self, key: Key, layout: Layout, horizons: list[int]) -> OnlineReconciler:
-        settings = dict(self._settings)
+        settings = {**self._settings, "models": self.combined}
         if layout.temporal:
             settings["lead"] = key.lead
         else:
@@ -178,7 +181,7 @@ class _Walk:
         self._longest = max(1, min(_CHUNK_CUTOFFS, len(self._cutoffs) // pieces))
         self.first = int(self._issues[0]) if len(rows) else 0
         memory = replay.memory
-        self._base = memory.forecasts.columns.get(key.model)
+        self._bases = [memory.forecasts.columns.get(model) for model in replay.combined or [key.model]]
         self._quantiles = {
             quantile: memory.forecasts.columns[name]
             for name, (model, quantile) in memory.roles.items()
@@ -195,6 +198,8 @@ class _Walk:
         self.reconciler, self.now = reconciler, now
         if not self._layout.temporal and not np.isin(self._ahead, reconciler.settings.horizons).all():
             self.reconciler = reconciler.with_horizons(np.unique(self._ahead).tolist())
+        if len(self._replay.combined) > len(reconciler.settings.models):
+            self.reconciler = self.reconciler.with_models(self._replay.combined)
 
     def follow_hierarchy(self) -> None:
         if (epoch := int(np.searchsorted(self._replay.switches, self.now, side="right"))) > self._epoch:
@@ -234,15 +239,22 @@ class _Walk:
         length = max(1, min(self._longest, _CHUNK_VALUES // int(np.prod(self._tick_shape))))
         return pairwise([*range(first, wanted, length), *range(wanted, last, length), last])
 
-    def _inputs(self, first: int, last: int, places: Integers, count: int) -> tuple[Floats, dict[float, Floats]]:
-        """The base forecasts and quantiles of some cutoffs, at these places among `count` ticks."""
-        rows, slots = self._slots(first, last, places)
-        assert self._base is not None
-        base, *others = (
-            _gather(values, rows, slots, self._columns, (count, *self._tick_shape))
-            for values in (self._base, *self._quantiles.values())
-        )
-        return base, dict(zip(self._quantiles, others, strict=True))
+    def _inputs(self, first: int, last: int, places: Integers, count: int) -> Callable[[Any], dict[str, Any]]:
+        """Puts some cutoffs at these places among `count` ticks. The result gives the arguments for any of those."""
+        rows, slots, shape = *self._slots(first, last, places), (count, *self._tick_shape)
+
+        def gather(values: Floats | None) -> Floats:
+            return np.full(shape, np.nan) if values is None else _gather(values, rows, slots, self._columns, shape)
+
+        bases = [gather(values) for values in self._bases]
+        base = np.stack(bases, axis=-2) if self._replay.combined else bases[0]
+        quantiles = {quantile: gather(values) for quantile, values in self._quantiles.items()}
+        regressors = [np.fmax.reduce(gather(values), axis=-1) for values in self._replay.regressors]
+        return lambda ticks: {
+            "base": base[ticks],
+            "base_quantiles": {quantile: values[ticks] for quantile, values in quantiles.items()} or None,
+            "regressors": np.stack([values[ticks] for values in regressors], axis=-1) if regressors else None,
+        }
 
     def _slots(self, first: int, last: int, places: Integers) -> tuple[Integers, Integers]:
         part = slice(self._starts[first], self._starts[last])
@@ -253,8 +265,7 @@ class _Walk:
         return self._rows[part], slots
 
     def _one(self, cutoff: int, method: Callable[..., Forecast]) -> None:
-        base, quantiles = self._inputs(cutoff, cutoff + 1, np.zeros(1, np.intp), 1)
-        forecast = method(base[0], base_quantiles=_part(quantiles, 0))
+        forecast = method(**self._inputs(cutoff, cutoff + 1, np.zeros(1, np.intp), 1)(0))
         self._hand_over(cutoff, cutoff + 1, [forecast[None]])
 
     def _many(self, first: int, last: int) -> None:
@@ -263,13 +274,13 @@ class _Walk:
         breaks = (np.flatnonzero(np.diff(ticks) > 1) + 1).tolist()
         padded = (ticks[-1] - ticks[0] + 1 - count) * np.prod(self._tick_shape) <= _CALL_VALUES * len(breaks)
         places = ticks - ticks[0] if padded else np.arange(count)
-        base, quantiles = self._inputs(first, last, places, int(places[-1]) + 1)
+        arguments = self._inputs(first, last, places, int(places[-1]) + 1)
         parts = []
         for a, b in pairwise([0, *([] if padded else breaks), count]):
             self._observe(int(ticks[a]) - 1)
             self.now, span = int(ticks[b - 1]), slice(places[a], places[b - 1] + 1)
             observed = self._replay.observed(self._observed, int(ticks[a]), self.now + 1)
-            parts.append(self.reconciler.run(base[span], observed, base_quantiles=_part(quantiles, span)))
+            parts.append(self.reconciler.run(observed=observed, **arguments(span)))
         self._hand_over(first, last, [parts[0][places]] if padded and breaks else parts)
 
     def _observe(self, stop: int) -> None:
@@ -282,10 +293,6 @@ class _Walk:
         if rows[0] >= self._first_wanted:
             forecast, issues = parts[0] if len(parts) == 1 else concatenate(parts), self._cutoffs[first:last]
             self._take(Piece(self._key, self.reconciler, self._layout, issues, rows, slots, self._columns, forecast))
-
-
-def _part(quantiles: dict[float, Floats], rows: Any) -> dict[float, Floats] | None:
-    return {quantile: values[rows] for quantile, values in quantiles.items()} or None
 
 
 def _places(position: Mapping[str, int], names: list[str]) -> Any:

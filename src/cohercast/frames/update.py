@@ -11,7 +11,7 @@ from cohercast.frames import history, output, overrides
 from cohercast.frames.columns import CUTOFF, TARGET, TIME, WHOLE, Frame, shorten
 from cohercast.frames.fitted import in_sample
 from cohercast.frames.intake import Intake, Timing
-from cohercast.frames.memory import BEFORE_ALL, Key, Memory, Panel
+from cohercast.frames.memory import BEFORE_ALL, COMBINED, Key, Memory, Panel
 from cohercast.frames.replay import Piece, Replay
 from cohercast.frames.steps import DAY
 
@@ -31,7 +31,15 @@ class Options:
     models: Sequence[Any] | None
     timing: Timing
     reach: int | None
-    settings: Mapping[str, Any]
+    settings: Mapping[str, Any]  # of `OnlineReconciler`, and any `combine` and `regressors`
+
+    @property
+    def regressors(self) -> Sequence[str]:
+        return list(self.settings.get("regressors", ()))
+
+    def results(self, models: Sequence[Any]) -> list[Any]:
+        """The names under which these models' forecasts are returned."""
+        return [COMBINED] if self.settings.get("combine") else [name for name in models if name not in self.regressors]
 
 
 class Update:
@@ -60,6 +68,8 @@ class Update:
         self.losses: list[str] = []
         self.remarks: list[str] = []
         self.result: Any = None
+        if fitted is not None and options.settings.get("combine"):
+            raise ValueError("combined models learn their weights from real forecasts alone; leave fitted out")
         models = [] if forecasts is None else self._models(forecasts)
         intake = None if forecasts is None else self._take(forecasts, models)
         for frame in (forecasts if forecasts is not None and TARGET in forecasts.names else None, actuals):
@@ -68,7 +78,7 @@ class Update:
         if forecasts is None:
             return
         if intake is None or intake.first_wanted > intake.cells.max() // len(intake.memory.forecasts.names):
-            self.result = output.empty(forecasts, models, options.suffixes)
+            self.result = output.empty(forecasts, options.results(models), options.suffixes)
             self.remarks.append(f"every forecast in {forecasts.source} was reconciled in an earlier run")
             return
 
@@ -89,7 +99,11 @@ class Update:
 
     def _models(self, frame: Frame) -> list[Any]:
         """A model that was chosen, and has been seen, may be absent."""
-        chosen = frame.models(self._options.models)
+        chosen = [model for model in frame.models(self._options.models) if model not in self._options.regressors]
+        if not chosen:
+            raise ValueError(f"{frame.source} has no column of forecasts beside the regressors")
+        if self._options.settings.get("combine") and COMBINED in chosen:
+            raise ValueError(f"{frame.source} has a model named {COMBINED!r}, which is the result's name; rename it")
         return [model for model in chosen if model in frame.names or str(model) not in self.memory.roles] or chosen
 
     def _take(self, frame: Frame, models: list[Any]) -> Intake | None:
@@ -113,7 +127,9 @@ class Update:
                 if not is_open.any():
                     return None
                 frame = frame.subset(is_open[cutoffs.coded.codes])
-        intake = Intake(memory, frame, models, timing)
+        intake = Intake(memory, frame, models, timing, self._options.regressors)
+        if self._options.settings.get("combine"):
+            intake.add_plain_mean()
         self.memory = intake.memory
         return intake
 
@@ -141,8 +157,8 @@ class Update:
         active = {key.model for key, rows in plan.items() if len(rows) and rows[-1] >= first}
         results = {
             model: {suffix: np.full(shape, np.nan) for suffix in ("", *suffixes)}
-            for model in dict.fromkeys([*intake.models, *memory.models])
-            if model in intake.models or model in active
+            for model in self._options.results(list(dict.fromkeys([*intake.models, *memory.models])))
+            if model in intake.models or model in active or model not in memory.roles
         }
         held = {} if fixed is None else {model: overrides.held_values(fixed, intake, model) for model in active}
         work = sum(int((rows >= first).sum()) for rows in plan.values())

@@ -15,6 +15,7 @@ from cohercast.report import plots
 from cohercast.report.html import Part, page
 
 _FEW_FORECASTS = 200
+_WORTHWHILE_FEEDBACK = 2  # percent
 
 
 def reconciliation_page(
@@ -23,18 +24,27 @@ def reconciliation_page(
     weights: Mapping[str, tuple[ArrayLike, ArrayLike]] | None = None,
     delay: int | None = None,
     times: Mapping[str, ArrayLike] | None = None,
+    without_feedback: Mapping[str, Forecast] | None = None,
 ) -> str:
     """HTML for each model's (forecast, base, outcome), shaped as for `cohercast.evaluate`.
 
     `horizons` may differ by model. `weights` gives a model's (ticks, thetas), and `times` the time of each tick.
-    The first tenth of the ticks counts as warm-up.
+    `without_feedback` is as for `evaluate`. The first tenth of the ticks counts as warm-up.
     """
     findings: list[str] = []
     sections = []
     for name, (forecast, base, outcome) in models.items():
         skip = len(forecast.mean) // 10
-        levels = accuracy.evaluate(forecast, base, outcome, skip, delay=delay)
+        plain = (without_feedback or {}).get(name)
+        levels = accuracy.evaluate(forecast, base, outcome, skip, delay=delay, without_feedback=plain)
         findings += _gains(name, levels)
+        if plain is not None and not np.isnan(levels["rrmse"]).all():
+            findings.append(f"{name}: feedback gave {np.nanmean(levels['from_feedback']):.1f} points of that fall.")
+        prospect = np.nan_to_num(accuracy.feedback_prospect(forecast, outcome, skip, delay)).mean()
+        if prospect >= _WORTHWHILE_FEEDBACK and plain is None:
+            findings.append(
+                f"{name}: its errors repeat, so online feedback could lower RMSE by about {prospect:.0f}% more."
+            )
         if len(forecast.mean) < _FEW_FORECASTS:
             findings.append(
                 f"{name}: these figures rest on only {len(forecast.mean)} sets of forecasts, and may be chance."

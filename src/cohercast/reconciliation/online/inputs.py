@@ -39,7 +39,9 @@ def prepare(
         base = by_label("base", base, hierarchy.nodes)
         ticks = (base.shape[:1] or (1,)) if many else ()
         if base.shape != (*ticks, *base_shape):
-            layout = ", ".join(f"{axis}s" for axis in ["tick"] * many + axes + ["model"] * bool(settings.models) + ["node"])
+            layout = ", ".join(
+                f"{axis}s" for axis in ["tick"] * many + axes + ["model"] * bool(settings.models) + ["node"]
+            )
             raise ValueError(
                 f"base has shape {base.shape}, but must be ({layout}) = {_shape(many, base_shape)}"
                 + _wrong_method(base.shape, base_shape, many)

@@ -185,7 +185,7 @@ class Snapshot:
             return {}
         weights = self._read("combiner/weights") * self._read("combiner/latest_trust")
         rows = zip(self._model.hierarchy.levels, (weights / weights.sum(axis=1, keepdims=True)).tolist(), strict=True)
-        return {level: dict(zip(names, row, strict=True)) for level, row in rows}
+        return {str(level): dict(zip(names, row, strict=True)) for level, row in rows}
 
     def _feedback(self) -> dict[str, float]:
         if not self._model.settings.feedback:

@@ -58,7 +58,8 @@ cdef class Combiner(Stage):
         self.models, self.levels = len(model.settings.models), self.to_levels.outputs
         self.update_every, nodes = model.settings.update_every, self.shape.nodes_padded
         roots = np.sqrt(np.bincount(model.hierarchy.level_index))
-        self.prior, self.level_shares = <double*>self.keep(np.ones(self.models)), <double*>self.keep(roots / roots.sum())
+        self.prior = <double*>self.keep(np.ones(self.models))
+        self.level_shares = <double*>self.keep(roots / roots.sum())
         levels = self.to_levels.outputs_padded
         sizes = {"squares": self.models * nodes, "usual": nodes, "nodes": nodes, "total": nodes}
         sizes |= {"levels": levels, "losses": self.models**2 * levels, "trust": self.models}
@@ -215,7 +216,8 @@ cdef class Combiner(Stage):
         cdef vec count, centre, low, high, value
         for c in range(self.models):
             read_nodes(
-                s, self.order, <double*>(forecasts + c * nodes), given + c * (s.k + s.m), block.scratch + self.room.nodes
+                s, self.order, <double*>(forecasts + c * nodes), given + c * (s.k + s.m),
+                block.scratch + self.room.nodes,
             )
         for j in range(nodes):
             count = splat(0)

@@ -42,11 +42,12 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
         others = {name: options.pop(name) for name in _BATCH}
         shared.refuse_options("is for the batch methods; choose one with --method", **others)
     else:
-        shared.refuse_options("is for --method online", **{name: options.pop(name) for name in _ONLINE})
+        own = _given({name: options.pop(name) for name in _ONLINE})
+        shared.refuse_options("is for --method online", **own)
     structure = hierarchy and hierarchies.read(hierarchy, dialect)
     if (structure := structure.cross(blocks) if structure and blocks else structure or blocks) is None:
         raise ValueError("give --hierarchy, or --blocks for a temporal one, or both")
-    given = {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
+    given = _given(options)
     with shared.progress(1 + sum(name in given for name in paths), "Reading") as bar:
         for name, path in {"forecasts": forecasts, **paths}.items():
             if path is not None:
@@ -62,6 +63,10 @@ def run(forecasts: Path, hierarchy: Path | None, blocks: cc.Hierarchy | None, me
     if "models" not in given:
         models = [name for name in frame.roles.models if name not in given.get("regressors", ())]
         click.get_current_context().obj.append(shared.columns_used(frame, "models", models))
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value not in (None, ()) and value is not False}
 
 
 def _in_batch(

@@ -11,6 +11,7 @@ from cohercast._kernels.linalg.vectors cimport Operator, apply, copy, unless_gap
 from cohercast._kernels.online.averages cimport count_row
 from cohercast._kernels.online.learners.levels cimport weigh_levels
 from cohercast._kernels.online.residuals cimport find_residuals
+from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport PREDICT, Block, Row, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport LANES, lane_sum, larger, root, smaller, splat, vec, where_above
 from cohercast._kernels.platform.members cimport fused
@@ -58,12 +59,20 @@ cdef class Feedback(Stage):
         self.levels = model.scratch(self.to_levels.outputs_padded)
 
     cdef void run(self, const Block* block) noexcept nogil:
+        if is_small(self.shape, 2):
+            self.advance(small(self.shape, 2), block)
+        elif is_small(self.shape, 3):
+            self.advance(small(self.shape, 3), block)
+        else:
+            self.advance(self.shape, block)
+
+    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(block.count):
             if block.ticks[i].answered:
-                self.take_outcome(self.shape, block, &block.ticks[i])
+                self.take_outcome(s, block, &block.ticks[i])
             if block.ticks[i].issued:
-                self.propose(self.shape, block, &block.ticks[i])
+                self.propose(s, block, &block.ticks[i])
 
     cdef inline vec* phase(self, Shape s, const Block* block, long long clock) noexcept nogil:
         """The latest residual of the forecasts issued at this phase of the season, and then their running mean."""

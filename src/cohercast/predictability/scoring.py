@@ -70,7 +70,7 @@ def score(
 ) -> Scores:
     """How predictable each future was from its history (SCP), and how much of that each model used (LUR).
 
-    SCP is spectral coherence predictability, and LUR the linear utilisation ratio. `Scores` defines them.
+    SCP is spectral coherence predictability, and LUR the linear utilisation ratio. See `Scores` and `ModelScores`.
 
     Parameters
     ----------

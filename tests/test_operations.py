@@ -106,7 +106,7 @@ def test_an_override_holds_at_its_times_alone_and_is_not_learned():
     assert result[moved[:, 1]][["cutoff", "ds"]].drop_duplicates().to_numpy().tolist() == [[cutoff, when]]
     with pytest.raises(ValueError, match=r"fixed, column 'ds', row 0: .* is not a time that is forecast"):
         cc.frames.reconcile_online(cv, TREE, fixed=plan.assign(ds=when + HOUR / 2))
-    with pytest.raises(ValueError, match=r"'plan' holds .*not numbers"):
+    with pytest.raises(ValueError, match=r"column 'plan', row 0: 'more' is not a number"):
         cc.frames.reconcile_online(cv, TREE, fixed=plan.assign(plan="more"))
 
 

@@ -41,7 +41,8 @@ sanitize: $(VENV)/.tests
 	PYTHONPATH=$(abspath build/sanitize/site) LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 		$(PY) -m pytest --capture=sys $(addprefix tests/test_,$(addsuffix .py,\
-		online online_hard_inputs twin intervals changes migration fleets saved batch scoring reference_error evaluation summaries properties arguments))
+		online online_hard_inputs twin intervals changes migration feedback combining fleets \
+		saved batch scoring reference_error evaluation summaries properties arguments))
 
 bench: $(VENV)/.tests install
 	$(ONE_CORE) $(PY) -m pytest benches --benchmark-quiet $(ARGS)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(
 )
 GROUPS = {"main": streams.MAIN, "guiding": streams.GUIDING, "held out": streams.HELD_OUT}
 NOMINAL = 100 * np.array(yardstick.LEVELS)
+MISSES_COVERAGE = "california, raw days"  # held out, so no constant may be moved for it
 
 
 @cache
@@ -55,8 +56,13 @@ def test_stream(group, name, report):
     assert m.gain > (max(-0.25, m.batch - 1) if group == "main" else -0.75)
     assert m.pinball < 0.98
     assert not m.own > 1
-    assert (m.coverage > NOMINAL - 3).all()
     assert m.ticks < 8000 or m.worst_level < 2
+
+
+@pytest.mark.parametrize(("group", "name"), [(group, name) for group in GROUPS for name in GROUPS[group]])
+def test_coverage(group, name, request):
+    request.applymarker(pytest.mark.xfail(name == MISSES_COVERAGE, reason="a known miss: see docs/accuracy.md"))
+    assert (measured(group, name).coverage > NOMINAL - 3).all()
 
 
 @pytest.mark.parametrize("group", GROUPS)

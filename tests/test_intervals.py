@@ -82,6 +82,13 @@ def test_only_series_that_have_never_been_negative_stop_at_zero(rng):
     assert covered(f, outcome).mean() > 0.89
 
 
+def test_a_forecast_that_is_exact_but_for_rounding_counts_as_exact(rng):
+    leaves = rng.poisson(20, (100, 5)).astype(float)
+    base = TREE.aggregate(np.full((100, 5), 20.0))
+    exact, rounded = (cc.OnlineReconciler(TREE).run(base, values) for values in (leaves, np.nextafter(leaves, 99)))
+    assert_allclose(rounded.variance, exact.variance, rtol=1e-9)
+
+
 def test_base_quantiles_give_the_first_interval_and_move_with_the_mean():
     base, observed, _ = stream(TREE, 1)
     f = cc.OnlineReconciler(TREE).step(base[0], observed[0], base_quantiles={0.1: base[0] - 1, 0.9: base[0] + 4})

@@ -161,6 +161,7 @@ cdef class Conformal(Stage):
             slope[t] = information[t] = term[t] = zero
         for j in range(width):
             size, own = magnitude(residuals[j]), (<const vec*>(tick.due + self.at.issued_scale))[j]
+            size = where_above(1e-14 * sizes[j], size, zero, size)  # a forecast that is exact but for rounding
             scale = own
             term[RECENT] = (<const vec*>(tick.due + self.at.issued_recent))[j]
             term[SIZE] = self.log_ratio(sizes[j], (<vec*>(state + self.at.size))[j])

@@ -22,7 +22,7 @@ cdef enum:  # rows of the output of ERRORS; after them, each model's errors
     KNOWN_STEPS, FUTURE_SIZE, FUTURE_VARIANCE, ERROR_FIELDS
 
 
-cdef struct Stage:  # a DFT of a prime size, along the middle axis of (outer, size, inner) vectors of complex numbers
+cdef struct DftStage:  # a DFT of a prime size, along the middle axis of (outer, size, inner) vectors of complex numbers
     Py_ssize_t outer, size, inner
     Py_ssize_t rest  # the power of the same prime that later stages take
     const double* waves  # (blocks of 4 bins, time, 4, cosine and sine), both from 1 to half the size
@@ -39,10 +39,10 @@ cdef struct Transform:
     const int* output_slots  # where each frequency comes out; one more entry repeats the first
     Py_ssize_t places  # complex numbers in a spectrum
     Py_ssize_t stage_count
-    Stage[MOST_STAGES] stages
+    DftStage[MOST_STAGES] stages
 
 
-cdef struct Source:  # a caller's array, with strides in bytes
+cdef struct InputArray:  # a caller's array, with strides in bytes
     const char* data
     char kind  # NumPy's
     int size
@@ -54,7 +54,7 @@ cdef struct Job:
     Kind kind
     Transform transform
     bint lengthwise
-    const double* window  # followed by a vector of zeros
+    const double* taper  # followed by a vector of zeros
     Py_ssize_t length, horizon  # values scored, and values whose error counts; after any differencing
     Py_ssize_t segment, hop, segments, bins
     Py_ssize_t rows, block  # pairs of vectors in a spectrum, and spectra held at once
@@ -66,13 +66,13 @@ cdef struct Job:
     int axes
     Py_ssize_t[MOST_AXES] shape
     Py_ssize_t instances, models
-    Source history, actual
-    const Source* forecasts
+    InputArray history, actual
+    const InputArray* forecasts
     double* out  # (rows, instances), except for WELCH
 
     # SCAN: a chain is a group of origins that moves on by one hop at each step.
     Py_ssize_t series_length, origin_stride, advance, chain_steps, ring
-    Py_ssize_t leaky_bins  # those that a constant reaches through the window ...
+    Py_ssize_t leaky_bins  # those that a constant reaches through the taper ...
     const double* leakage  # ... and by how much, (bins, 2)
 
     double density  # WELCH: the scale of the spectra

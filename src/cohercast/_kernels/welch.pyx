@@ -72,7 +72,7 @@ cdef class Driver:
 
     def __init__(self, Kind kind, grid, transform, size_t kernel, Py_ssize_t horizon, Py_ssize_t models):
         cdef Job* job = &self.job
-        cdef Stage* stage
+        cdef DftStage* stage
         self.kernel, self.owned, self.workers = <const SpectraKernel*>kernel, [transform], 1
         job.kind, job.horizon, job.models, job.difference = kind, horizon, models, grid.difference
         job.length, job.segment, job.segments = grid.length, grid.segment, grid.segments
@@ -80,7 +80,7 @@ cdef class Driver:
         if kind == ERRORS:
             job.season, job.order, job.octaves = grid.season, grid.order, grid.octaves
         else:
-            job.hop, job.window = grid.hop, <double*>self.keep(grid.padded_taper)
+            job.hop, job.taper = grid.hop, <double*>self.keep(grid.padded_taper)
             job.bands, job.band_of_bin = grid.band_count, <int*>self.keep(grid.band_of_bin)
         job.lengthwise, job.transform.in_place = transform.bins is not None, transform.in_place
         job.transform.input_slots = <int*>self.keep(transform.input_slots)
@@ -90,7 +90,7 @@ cdef class Driver:
             job.transform.plan = <void*><size_t>transform.plan.handle
         for outer, size, inner, rest, waves, twiddles in transform.stages:
             stage = &job.transform.stages[job.transform.stage_count]
-            stage[0] = Stage(outer, size, inner, rest, <double*>self.keep(waves), <double*>self.keep(twiddles))
+            stage[0] = DftStage(outer, size, inner, rest, <double*>self.keep(waves), <double*>self.keep(twiddles))
             job.transform.stage_count += 1
         job.transform.places, job.rows, job.block = transform.places, job.bins, SEGMENT_BLOCK
         if job.lengthwise:
@@ -105,7 +105,7 @@ cdef class Driver:
             job.overlap_correlation = <double*>self.keep(grid.overlap_correlation)
         elif kind == SCAN:
             job.leaky_bins, job.leakage = len(grid.leakage), <double*>self.keep(grid.leakage)
-        job.forecasts = self.forecasts = <Source*>self.zeroed(models * sizeof(Source))
+        job.forecasts = self.forecasts = <InputArray*>self.zeroed(models * sizeof(InputArray))
 
     cdef void* keep(self, array) except? NULL:
         if array is None:
@@ -116,7 +116,7 @@ cdef class Driver:
     cdef void* zeroed(self, cnp.npy_intp size) except? NULL:
         return self.keep(cnp.PyArray_ZEROS(1, &size, cnp.NPY_UINT8, 0))
 
-    cdef void describe(self, Source* source, array, bint has_channels) except *:
+    cdef void describe(self, InputArray* source, array, bint has_channels) except *:
         cdef cnp.ndarray values = array
         cdef int axis, last = cnp.PyArray_NDIM(values) - 1
         source.data, source.per_time = <char*>self.keep(array), cnp.PyArray_STRIDE(values, last)

@@ -13,7 +13,7 @@ import cohercast as cc
 from cohercast.cli import shared
 from cohercast.frames.columns import TARGET, Frame, plain_times, shorten
 from cohercast.frames.live import Reconciler
-from cohercast.frames.memory import BEFORE_ALL, Key
+from cohercast.frames.memory import BEFORE_ALL, LearnerKey
 from cohercast.frames.replay import Piece, Replay
 from cohercast.frames.update import Options, Update
 from cohercast.io.state import resumed
@@ -83,7 +83,7 @@ def _without_feedback(live: Reconciler, forecasts: Frame, *others: Frame | None)
     return trace.forecasts()
 
 
-def _name(key: Key) -> str:
+def _name(key: LearnerKey) -> str:
     return ", ".join(filter(None, (key.model, key.series, f"lead {key.lead}" if key.lead else None)))
 
 
@@ -108,8 +108,8 @@ class _Trace:
     """What the report shows of each model: its forecasts under the newest hierarchy, and its weights over time."""
 
     def __init__(self) -> None:
-        self._pieces: dict[Key, list[tuple[Piece, Any, Any, Any]]] = defaultdict(list)
-        self._weights: dict[Key, list[tuple[Any, Any]]] = defaultdict(list)
+        self._pieces: dict[LearnerKey, list[tuple[Piece, Any, Any, Any]]] = defaultdict(list)
+        self._weights: dict[LearnerKey, list[tuple[Any, Any]]] = defaultdict(list)
 
     def add(self, replay: Replay, piece: Piece) -> None:
         key, r = piece.key, piece.reconciler

@@ -15,11 +15,11 @@ from cohercast.evaluation import noise
 FOR_MEANS, FOR_OUTLIERS = 16.0, 1.0
 
 
-class Change(NamedTuple):
+class MeanChange(NamedTuple):
     """A mean change, and how far chance could take it; NaN where that cannot be told."""
 
     estimate: float
-    reach: float
+    margin: float
 
 
 def logarithms(losses: Floats, values: Floats, offset: float, floor: Floats | float = 0.0) -> tuple[Floats, Floats]:
@@ -34,15 +34,17 @@ def logarithms(losses: Floats, values: Floats, offset: float, floor: Floats | fl
     return np.log(raised), (losses / raised).mean(axis=0)
 
 
-def change(scores: Floats, slopes: Floats, weights: Floats, keys: Integers, overlap: float, chance: float) -> Change:
+def change(
+    scores: Floats, slopes: Floats, weights: Floats, keys: Integers, overlap: float, chance: float
+) -> MeanChange:
     """The new run's weighted mean score less the baselines', in units of the mean slope."""
     slope = np.average(slopes, weights=weights) or 1.0
     estimate, parts = noise.influence(((scores[-1] - scores[:-1].mean(axis=0)) * weights, weights))
-    reach = noise.reach(keys, parts, overlap, chance, both=True)
+    margin = noise.margin(keys, parts, overlap, chance, both=True)
     if (baselines := len(scores) - 1) > 1:  # a seed moves a whole run, which no number of cells averages out
         spread = np.average(scores[:-1], axis=1, weights=weights).std(ddof=1) * math.sqrt(1 + 1 / baselines)
-        reach = float(np.fmax(reach, noise.Spread(spread, baselines).reach(chance)))
-    return Change(estimate / slope, reach / slope)
+        margin = float(np.fmax(margin, noise.StandardError(spread, baselines).margin(chance)))
+    return MeanChange(estimate / slope, margin / slope)
 
 
 def ranks(scores: Floats) -> Floats:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cohercast._checks import Floats
 from cohercast.evaluation import changes, noise, strata
-from cohercast.evaluation.changes import Change
+from cohercast.evaluation.changes import MeanChange
 from cohercast.evaluation.quantities import key
 from cohercast.evaluation.runs import Runs
 from cohercast.evaluation.tables import LEVEL, metric_names
@@ -42,13 +42,13 @@ class Cells(NamedTuple):
 
 
 def row(
-    model: str, where: str, was: float, now: float, verdict: str, change: float = math.nan, reach: float = math.nan
+    model: str, where: str, was: float, now: float, verdict: str, change: float = math.nan, margin: float = math.nan
 ) -> Row:
     numbers = {
         "before": float(was),
         "after": float(now),
         "change_%": round(100 * change, 9),
-        "noise_%": round(100 * reach, 9),
+        "noise_%": round(100 * margin, 9),
     }
     return {"model": model, "where": where, **numbers, "verdict": verdict}
 
@@ -84,7 +84,7 @@ class Checks:
         logs, slopes = changes.logarithms(whole.losses, whole.counts * self._horizon, changes.FOR_MEANS)
         keys = runs.cells.keys[:, whole.rows]
         change = changes.change(logs, slopes, whole.counts, keys, self._overlap, _OVERALL * self._chance)
-        if math.isnan(change.reach):
+        if math.isnan(change.margin):
             self.notes.append(
                 f"There are too few series and times to tell noise, so the tolerance alone judges {model}."
             )
@@ -94,7 +94,7 @@ class Checks:
             # A few wild cells widen the noise of a mean, but hardly that of a count.
             arrays = changes.ranks(logs), np.ones(len(slopes)), whole.counts, keys
             majority = changes.change(*arrays, self._overlap, _MAJORITY * self._chance)
-            if majority.estimate > majority.reach:
+            if majority.estimate > majority.margin:
                 overall["verdict"] = "worse"
                 self.notes.append(f"{model} got worse on more of the series and times than chance explains.")
         self._worse_overall = overall["verdict"] == "worse"
@@ -118,11 +118,11 @@ class Checks:
     def _overall(self) -> Floats:
         return self._each_run("means", self._metric if self._runs.scale_free else "windowed_mse")
 
-    def _judged(self, where: str, shown: Floats, change: Change, leeway: float = 1.0, verdict: str = "") -> Row:
-        share, reach = (math.expm1(min(self._power * value, 700)) if value == value else value for value in change)
-        matters = abs(share) > leeway * self._tolerance + 1e-9 and not abs(change.estimate) <= change.reach
+    def _judged(self, where: str, shown: Floats, change: MeanChange, leeway: float = 1.0, verdict: str = "") -> Row:
+        share, margin = (math.expm1(min(self._power * value, 700)) if value == value else value for value in change)
+        matters = abs(share) > leeway * self._tolerance + 1e-9 and not abs(change.estimate) <= change.margin
         verdict = verdict or ("same" if not matters else "worse" if share > 0 else "better")
-        return row(self._model, where, shown[:-1].mean(), shown[-1], verdict, share, reach)
+        return row(self._model, where, shown[:-1].mean(), shown[-1], verdict, share, margin)
 
     def _part_names(self) -> Iterator[tuple[str, str, float]]:
         """Each part's column and name, and how many of an instance's values it rests on."""
@@ -150,9 +150,13 @@ class Checks:
             shown = self._each_run("totals", self._loss, column) if runs.scale_free else losses @ counts / counts.sum()
             share = np.median(ratio(losses.mean(axis=0), overall[rows] + 1e-300))
             leeway = max(1.0, _SMALLEST_PART / max(share, _SMALLEST_PART**2))
-            small = counts.sum() < _FEWEST_INSTANCES or math.isnan(change.reach)
+            small = counts.sum() < _FEWEST_INSTANCES or math.isnan(change.margin)
             yield self._judged(
-                where, shown, Change(change.estimate, math.nan) if small else change, leeway, "skipped" if small else ""
+                where,
+                shown,
+                MeanChange(change.estimate, math.nan) if small else change,
+                leeway,
+                "skipped" if small else "",
             )
 
     def _series(self, whole: Cells, logs: Floats, slopes: Floats) -> list[Row]:
@@ -171,7 +175,7 @@ class Checks:
         for i, number in enumerate(numbers if few and not runs.cells.groups else ()):
             if (own := keys[SERIES] == number).any():
                 arrays = logs[:, own], slopes[own], whole.counts[own], keys[:, own]
-                if (change := changes.change(*arrays, self._overlap, chance / len(numbers))).estimate > change.reach:
+                if (change := changes.change(*arrays, self._overlap, chance / len(numbers))).estimate > change.margin:
                     found[i], decisive = change, True
         shown = ratio(*runs.of_model(runs.series, self._model, self._loss))[:, each.rows]
         names = {i: runs.new.names.get(int(numbers[i]), numbers[i]) for i in found}
@@ -182,14 +186,14 @@ class Checks:
     def _for_outliers(self, cells: Cells) -> Floats:
         return changes.logarithms(cells.losses, cells.counts * self._horizon, changes.FOR_OUTLIERS)[0]
 
-    def _outliers(self, logs: Floats, chance: float) -> Iterator[tuple[int, Change]]:
+    def _outliers(self, logs: Floats, chance: float) -> Iterator[tuple[int, MeanChange]]:
         """The units that rose far more than any others fell, and above every baseline."""
         rises = logs[-1] - logs[:-1].mean(axis=0)
         # A rise that all share is the overall check's to judge; once that has failed, every large one is named.
         centre = min(np.median(rises), 0) if self._worse_overall else np.median(rises)
         limit = np.maximum(changes.outlying(rises, chance, float(centre)), _LARGE_RISE)
         for i in np.flatnonzero((rises > limit) & (logs[-1] > logs[:-1].max(axis=0) + _LARGE_RISE)):
-            yield int(i), Change(float(rises[i]), float(limit))
+            yield int(i), MeanChange(float(rises[i]), float(limit))
 
     def _times(self, whole: Cells) -> list[Row]:
         cells, logs = self._runs.cells, self._for_outliers(whole)
@@ -229,20 +233,20 @@ class Checks:
         for name in names:
             rows, covered, counts = self._paired(self._runs.cells, name)
             percent, keys = name.partition("_")[2], self._runs.cells.keys[:, rows]
-            reach = changes.change(
+            margin = changes.change(
                 covered, 1 + 0 * counts, counts, keys, self._overlap, self._chance / len(names) / 2
-            ).reach
+            ).margin
             shown = covered @ counts / counts.sum()
             was, now = shown[:-1].mean(), shown[-1]
             change = abs(now - float(percent) / 100) - abs(was - float(percent) / 100)
-            matters = abs(change) > self._tolerance + 1e-9 and not abs(change) <= reach
+            matters = abs(change) > self._tolerance + 1e-9 and not abs(change) <= margin
             verdict = "same" if not matters else "worse" if change > 0 else "better"
-            yield row(self._model, f"{percent}% interval", was, now, verdict, change, reach)
+            yield row(self._model, f"{percent}% interval", was, now, verdict, change, margin)
 
 
-def _far_out(found: dict[int, Change]) -> bool:
+def _far_out(found: dict[int, MeanChange]) -> bool:
     """Whether a rise dwarfs what makes an outlier, as it does where the other units hardly changed."""
-    return any(change.estimate > _FAR * change.reach for change in found.values())
+    return any(change.estimate > _FAR * change.margin for change in found.values())
 
 
 def _doubles(cells: Cells, chosen: Any) -> bool:

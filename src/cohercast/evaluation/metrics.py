@@ -50,11 +50,12 @@ def quantile_losses(actual: NDArray[Any], point: NDArray[Any], bounds: Mapping[f
         sums = np.add.reduceat(np.where(unknown, 0.0, values), starts, axis=-1).reshape(-1, len(starts)).T
         return np.vstack([sums.sum(axis=0), sums])
 
-    def loss(level: float, bound: NDArray[Any]) -> Floats:
+    def loss(probability: float, bound: NDArray[Any]) -> Floats:
         error = actual - bound
-        return by_octave(np.maximum(level * error, (level - 1) * error))
+        return by_octave(np.maximum(probability * error, (probability - 1) * error))
 
-    counts, losses = by_octave(~unknown), {level: loss(level, bound) for level, bound in bounds.items()}
+    counts = by_octave(~unknown)
+    losses = {probability: loss(probability, bound) for probability, bound in bounds.items()}
     intervals = [
         (low, round(1 - low, 12)) for low in sorted(bounds)[::-1] if low < 0.5 and round(1 - low, 12) in bounds
     ]

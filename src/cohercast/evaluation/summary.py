@@ -178,7 +178,7 @@ class Summary:
 
     def overall(self, level: float = 0.95) -> Table:
         """Mean scores with confidence intervals. `differenced_share` is the adjusted share of the differences."""
-        return tables.overall(self.sums, _level(level))
+        return tables.overall(self.sums, _confidence(level))
 
     def metrics(self) -> Table:
         """Each model's MSE, MAE, RMSE, MASE, RMSSE and WAPE, and from quantiles pinball loss, WIS and coverage.
@@ -193,7 +193,7 @@ class Summary:
 
         `lur` is a mean of ratios. `nmse`, `pooled_lur` and `removed_share` are ratios of sums.
         """
-        return tables.models(self.sums, _level(level))
+        return tables.models(self.sums, _confidence(level))
 
     def bands(self) -> Table:
         """Each band's share of energy, and each model's LUR and error there; then its error in the future's level."""
@@ -234,7 +234,7 @@ class Summary:
         )
         if stratum is not None:
             rows &= means.keys[STRATUM] == whole_number("stratum", stratum, 0, self.settings["strata"] - 1)
-        return tables.interval(self.sums, rows, _level(level), key(a, score), key(b, score))
+        return tables.interval(self.sums, rows, _confidence(level), key(a, score), key(b, score))
 
     def to_frame(self, backend: str = "pandas") -> Any:
         """`models` as a frame, or `overall` if there are none."""
@@ -280,7 +280,7 @@ class Summary:
         return first.astype(np.intp) + (0 if first.ndim else spacing * np.arange(count))
 
 
-def _level(level: float) -> float:
+def _confidence(level: float) -> float:
     return real_number("level", level, 0.5, 1 - 1e-9)
 
 

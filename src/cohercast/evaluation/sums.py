@@ -19,7 +19,7 @@ from cohercast.predictability.bands import Bands
 MOST_CELLS = {"means": 512, "losses": 2048, "totals": 0, "series": 0}  # stretches times groups of series; 0 for any
 SAMPLE_SIZE = 4096
 SAMPLED = (
-    "lot",
+    "priority",
     "time",
     "series",
     "scp",
@@ -43,7 +43,7 @@ class Sums:
     losses : scale-free losses in each part of the data, by finer stretches and groups, for the gate
     totals : what needs no interval, by stratum of SCP and number of models present
     series : each series' losses
-    sample : (rows, instances) of the instances with the lowest lots, which their window and series draw
+    sample : (rows, instances) of the instances with the lowest priorities, a hash of window and series
     names : of the series that have one, by their number
     remarks : on what was left out before anything was summed
     pearson : the correlations of a version 1 result, which has no sample to rank
@@ -72,7 +72,7 @@ class Sums:
         means, losses, totals, series = (
             combined([getattr(self, name), getattr(other, name)], most) for name, most in MOST_CELLS.items()
         )
-        sample, names = _lowest_lots(np.hstack([self.sample, other.sample])), {**self.names, **other.names}
+        sample, names = _lowest_priorities(np.hstack([self.sample, other.sample])), {**self.names, **other.names}
         windows, remarks = max(self.windows, other.windows), tuple(dict.fromkeys(self.remarks + other.remarks))
         return Sums(settings, self.models, windows, means, losses, totals, series, sample, names, remarks)
 
@@ -159,7 +159,7 @@ def summed(
     present += (len(mse) + 1) * sum((~np.isnan(own.pinball[0]) for own in instances.quantiles.values()), none)
     by_scp = strata.stratum_of(scores.scp, scp_edges(settings), strata.SCP)
     variance = scores.variance if errors is None else errors.variance
-    sampled = _lots(windows, series), times, series, scores.scp, scores.mse_bound, variance, difficulty
+    sampled = _priorities(windows, series), times, series, scores.scp, scores.mse_bound, variance, difficulty
     return Sums(
         {**settings, **_describe(instances)},
         tuple(map(str, scores.models)),
@@ -168,7 +168,7 @@ def summed(
         _tally("losses", [windows, series, none, none], losses),
         _tally("totals", [none, none, by_scp, present], totals),
         _tally("series", [none, series, none, none], of_series),
-        _lowest_lots(np.array([*sampled, *mse])),
+        _lowest_priorities(np.array([*sampled, *mse])),
     )
 
 
@@ -196,7 +196,7 @@ def _tally(name: str, keys: list[Integers], columns: Columns) -> Tally:
     return combined([Tally(np.array(keys, np.intp), pairs)], MOST_CELLS[name])
 
 
-def _lots(windows: Integers, series: Integers) -> Floats:
+def _priorities(windows: Integers, series: Integers) -> Floats:
     """Scrambled, but the same however the instances are split into batches."""
     bits = windows.astype(np.uint64)
     for addend in (series.astype(np.uint64), 1, 1):
@@ -205,5 +205,5 @@ def _lots(windows: Integers, series: Integers) -> Floats:
     return bits.astype(float)
 
 
-def _lowest_lots(sample: Floats) -> Floats:
+def _lowest_priorities(sample: Floats) -> Floats:
     return sample[:, np.argpartition(sample[0], SAMPLE_SIZE)[:SAMPLE_SIZE]] if sample.shape[1] > SAMPLE_SIZE else sample

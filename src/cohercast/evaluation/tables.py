@@ -25,7 +25,9 @@ def counts(sums: Sums) -> dict[str, int]:
     return {"instances": sums.totals.count("with_gaps"), **{name: sums.totals.total(name) for name in kinds}}
 
 
-def interval(sums: Sums, rows: Rows, level: float, name: str, less: str | None = None) -> tuple[float, float, float]:
+def interval(
+    sums: Sums, rows: Rows, confidence: float, name: str, less: str | None = None
+) -> tuple[float, float, float]:
     """(estimate, lower, upper) of a column of the means, or of its excess over another."""
     tally = sums.means
     tops, bottoms = (values[rows] for values in tally.pair(name))
@@ -34,26 +36,26 @@ def interval(sums: Sums, rows: Rows, level: float, name: str, less: str | None =
         other, other_parts = noise.influence((tally.pair(less)[0][rows], tally.pair(less)[1][rows]))
         estimate, parts = estimate - other, parts - other_parts
     filled = (bottoms > 0) | (tops != 0)
-    half = noise.reach(tally.keys[:, rows][:, filled], parts[filled], sums.overlap(tally), (1 - level) / 2)
+    half = noise.margin(tally.keys[:, rows][:, filled], parts[filled], sums.overlap(tally), (1 - confidence) / 2)
     return estimate, estimate - half, estimate + half
 
 
-def overall(sums: Sums, level: float) -> Table:
+def overall(sums: Sums, confidence: float) -> Table:
     rows = []
     for name in OVERALL:
-        mean, lower, upper = interval(sums, ALL, level, name)
+        mean, lower, upper = interval(sums, ALL, confidence, name)
         rows.append(
             {"score": name, "mean": mean, "lower": lower if name in _SIGNED else max(lower, 0.0), "upper": upper}
         )
     return Table.from_rows(rows)
 
 
-def models(sums: Sums, level: float) -> Table:
+def models(sums: Sums, confidence: float) -> Table:
     timed, untimed, rows = sums.shared(sums.means), sums.shared(sums.totals), []
     for i, model in enumerate(sums.models):
         row: dict[str, Any] = {"model": model}
         for name in ("mse", "nmse", "lur", "pooled_lur"):
-            mean, lower, upper = interval(sums, timed, level, key(i, name))
+            mean, lower, upper = interval(sums, timed, confidence, key(i, name))
             row |= {name: mean, f"{name}_lower": max(lower, 0.0), f"{name}_upper": upper}
         row |= {name: sums.totals.mean(key(i, name), untimed) for name in _ERROR_SPLIT}
         rows.append(row | {"flat": sums.totals.total(key(i, "flat")), "missing": _missing(sums, i)})

@@ -80,7 +80,7 @@ def reconcile(
     return given.as_given(frame)
 
 
-class Part(NamedTuple):
+class SeriesRows(NamedTuple):
     """Rows that are reconciled together: all, or under a purely temporal hierarchy those of one series."""
 
     series: str | None
@@ -95,10 +95,10 @@ def parts(
     fitted: Frame | None,
     models: Sequence[str] | None,
     options: dict[str, Any],
-) -> Iterator[Part]:
+) -> Iterator[SeriesRows]:
     fitted = fitted and in_sample(fitted)
     if hierarchy.period == 1:
-        yield Part(None, slice(None), Reconciled(frame, hierarchy, method, fitted, models, options))
+        yield SeriesRows(None, slice(None), Reconciled(frame, hierarchy, method, fitted, models, options))
         return
     layout, chosen = Layout(hierarchy), list(map(str, frame.models(models)))
     times = [each.times(TIME) for each in (frame, fitted) if each is not None]
@@ -107,12 +107,12 @@ def parts(
     for series, part, rows in layout.by_period(frame, timeline):
         if fitted is not None and series not in past:
             raise ValueError(f"{fitted.source} has no rows for {series!r}")
-        yield Part(
+        yield SeriesRows(
             series, rows, Reconciled(part, hierarchy, method, past.get(series), chosen, options | {"freq": None})
         )
 
 
-def with_results(frame: Frame, parts: Iterable[Part], quantiles: Mapping[str, float]) -> Any:
+def with_results(frame: Frame, parts: Iterable[SeriesRows], quantiles: Mapping[str, float]) -> Any:
     """The forecasts' frame, with each model's mean and a column for each suffix and quantile."""
     columns: dict[str, Floats] = defaultdict(lambda: np.empty(len(frame.table)))
     for part in parts:

@@ -82,9 +82,9 @@ class Frame:
     def __init__(self, native: Any, source: str, lines: Integers | range | None = None) -> None:
         self.pandas = None
         if nw.dependencies.is_pandas_dataframe(native) or nw.dependencies.is_pandas_series(native):
-            from cohercast.frames.indexed import Plain
+            from cohercast.frames.indexed import PlainFrame
 
-            self.pandas = Plain(native)
+            self.pandas = PlainFrame(native)
             native = self.pandas.table
         elif isinstance(native, pa.Table) and any(map(pa.types.is_string_view, native.schema.types)):
             native = pa.table(list(map(_without_views, native.columns)), native.column_names)
@@ -252,9 +252,9 @@ class Frame:
             models = list(dict.fromkeys(name if name in self.names else self.roles.model(name).point for name in names))
         else:
             models = list(self.roles.models)
-            if strays := self.roles.strays:
+            if orphans := self.roles.orphan_quantiles:
                 problem = (
-                    f"{self.source} has the quantiles {shorten(strays)}, but no mean or median that they belong to"
+                    f"{self.source} has the quantiles {shorten(orphans)}, but no mean or median that they belong to"
                 )
                 if not models:
                     raise ValueError(f"{problem}; add one, or name the columns to use as models")

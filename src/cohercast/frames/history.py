@@ -11,7 +11,7 @@ from cohercast.frames.aligned import Aligned
 from cohercast.frames.columns import PANEL_LIMIT, TARGET, TIME, Frame, Times, shorten
 from cohercast.frames.intake import Intake
 from cohercast.frames.layout import NODE, ids_of
-from cohercast.frames.memory import BEFORE_ALL, Key, Memory, Panel
+from cohercast.frames.memory import BEFORE_ALL, LearnerKey, Memory, Panel
 from cohercast.frames.steps import distinct
 from cohercast.frames.timeline import Timeline
 
@@ -93,7 +93,9 @@ def with_closed_cutoffs(
     return replace(memory, sums=merged)
 
 
-def residuals(fitted: Frame, intake: Intake, starts: dict[Key, int], freq: Any) -> Iterator[tuple[Key, Panel]]:
+def residuals(
+    fitted: Frame, intake: Intake, starts: dict[LearnerKey, int], freq: Any
+) -> Iterator[tuple[LearnerKey, Panel]]:
     """For learners that start at these cutoffs, the errors of the fitted values that were known by then."""
     layout, times, offset = intake.layout, fitted.times(TIME), intake.memory.offset
     require_same_times(intake.memory, fitted, times)

@@ -10,7 +10,7 @@ from cohercast.frames import keyed
 from cohercast.frames.roles import CUTOFF, ID, TIME
 
 
-class Plain:
+class PlainFrame:
     """A pandas frame as `table`, which has plain columns, and the way back for results.
 
     Attributes

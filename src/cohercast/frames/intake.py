@@ -8,10 +8,10 @@ import numpy as np
 
 from cohercast._checks import Floats, Integers, refuse_dense
 from cohercast.frames.columns import CUTOFF, ID, PANEL_LIMIT, TIME, Frame, Times, shorten
-from cohercast.frames.layout import NODE, Named, ids_of
-from cohercast.frames.memory import BEFORE_ALL, COMBINED, Change, Memory, Panel
+from cohercast.frames.layout import NODE, RowNames, ids_of
+from cohercast.frames.memory import BEFORE_ALL, COMBINED, HierarchyChange, Memory, Panel
 from cohercast.frames.steps import Stamps, distinct
-from cohercast.frames.timeline import Earlier, Timeline
+from cohercast.frames.timeline import EarlierTimes, Timeline
 
 _SHARED_HORIZONS = 12  # times one cutoff's; with more, the cutoffs have no horizons in common to learn
 
@@ -85,8 +85,8 @@ class Intake:
         changes = self._changes(new, merged, given, wanted)
         if len(layouts) > 1 and is_fresh.any():
             outside = ~np.isin(named.names, [n for s in memory.groups for n in self.layout.names(s)])
-            if (strangers := outside[named.codes] & (new.cutoffs >= batch)[rows]).any():
-                raise named.stranger(int(named.codes[strangers.argmax()]), strangers)
+            if (unknown := outside[named.codes] & (new.cutoffs >= batch)[rows]).any():
+                raise named.unknown_name(int(named.codes[unknown.argmax()]), unknown)
         self.memory = replace(
             memory,
             forecasts=merged,
@@ -118,7 +118,7 @@ class Intake:
         memory, temporal = self._before, self.layout.temporal
         adjacent = np.flatnonzero(np.diff(memory.calendar.ticks) == 1)
         starts = np.concatenate([memory.calendar.stamps[adjacent], memory.forecasts.cutoffs])
-        earlier = Earlier(
+        earlier = EarlierTimes(
             memory.calendar.stamps,
             starts,
             np.concatenate([memory.calendar.stamps[adjacent + 1], memory.forecasts.times]),
@@ -168,7 +168,7 @@ class Intake:
         values.reshape(-1)[self.cells] = self.frame.numbers(column)
         return values
 
-    def _require_every_node(self, named: Named, new: Panel, models: Sequence[Any]) -> None:
+    def _require_every_node(self, named: RowNames, new: Panel, models: Sequence[Any]) -> None:
         """In the first frame a lack is taken for a mistake; later it only leaves some output empty."""
         if absent := sorted(set(self.layout.nodes) - set(named.names)):
             raise ValueError(f"{self.frame.source} has no rows for {shorten(absent)}, which the hierarchy has")
@@ -179,7 +179,7 @@ class Intake:
                 "same cutoffs"
             )
 
-    def _changes(self, new: Panel, merged: Panel, given: Any, wanted: int) -> tuple[Change, ...]:
+    def _changes(self, new: Panel, merged: Panel, given: Any, wanted: int) -> tuple[HierarchyChange, ...]:
         """A new hierarchy holds from the first new cutoff, or from an earlier one that comes again with its nodes."""
         changes = self._before.changes
         if not changes or changes[-1].cutoff is not None:
@@ -192,7 +192,7 @@ class Intake:
         for values in merged.columns.values():  # what came for the old nodes at those cutoffs is void
             values[np.ix_(merged.cutoffs >= starts[0], was & ~becomes)] = np.nan
         earlier = (change for change in changes if change.cutoff is not None and change.cutoff < starts[0])
-        return (*earlier, Change(int(starts[0]), changes[-1].hierarchy))
+        return (*earlier, HierarchyChange(int(starts[0]), changes[-1].hierarchy))
 
     def _unpaired(self) -> tuple[int, int] | None:
         """What the checkpoint has issued waits for a number of ticks, which must mean what they meant then."""

@@ -14,7 +14,7 @@ from cohercast.frames.timeline import Timeline
 from cohercast.hierarchy import Hierarchy
 
 
-class Named(NamedTuple):
+class RowNames(NamedTuple):
     """Each row's position among `names`, which are ``unique_id``, or ``unique_id@node`` for blocks of time."""
 
     frame: Frame
@@ -26,17 +26,17 @@ class Named(NamedTuple):
         position = dict.fromkeys(ignored, -1) | {name: i for i, name in enumerate(names)}
         found = [position.get(name) for name in self.names]
         if None in found:
-            raise self.stranger(found.index(None))
+            raise self.unknown_name(found.index(None))
         return np.asarray(np.array(found).take(self.codes))
 
-    def stranger(self, code: int, rows: Any = True) -> ValueError:
+    def unknown_name(self, code: int, rows: Any = True) -> ValueError:
         row = int(((self.codes == code) & rows).argmax())
         return ValueError(f"{self.frame.place(ID, row)}: {self.names[code]!r} is not in the hierarchy")
 
 
-def ids_of(frame: Frame, column: str = ID) -> Named:
+def ids_of(frame: Frame, column: str = ID) -> RowNames:
     coded = frame.coded(column)
-    return Named(frame, coded.codes, [str(name) for name in coded.distinct.to_pylist()])
+    return RowNames(frame, coded.codes, [str(name) for name in coded.distinct.to_pylist()])
 
 
 class Layout:
@@ -62,7 +62,7 @@ class Layout:
         leaves = [names[i] for i in self.hierarchy.leaf_positions[:: self.hierarchy.period].tolist()]
         return [leaf.rpartition("@")[0] for leaf in leaves] if self.temporal else leaves
 
-    def named(self, frame: Frame) -> Named:
+    def named(self, frame: Frame) -> RowNames:
         ids = ids_of(frame)
         if not self.temporal:
             return ids
@@ -73,7 +73,7 @@ class Layout:
         blocks = ids_of(frame, NODE)
         both = encode(pa.array(ids.codes.astype(np.int64) * len(blocks.names) + blocks.codes))
         pairs = (divmod(code, len(blocks.names)) for code in both.distinct.to_pylist())
-        return Named(frame, both.codes, [f"{ids.names[i]}@{blocks.names[j]}" for i, j in pairs])
+        return RowNames(frame, both.codes, [f"{ids.names[i]}@{blocks.names[j]}" for i, j in pairs])
 
     @cached_property
     def blocks(self) -> dict[str, tuple[int, int]]:

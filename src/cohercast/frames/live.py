@@ -13,7 +13,7 @@ from cohercast.frames import hierarchies, overrides, saved
 from cohercast.frames.columns import Frame, quantile_suffixes, shorten
 from cohercast.frames.intake import Timing
 from cohercast.frames.layout import Layout
-from cohercast.frames.memory import BEFORE_ALL, Change, Memory
+from cohercast.frames.memory import BEFORE_ALL, HierarchyChange, Memory
 from cohercast.frames.replay import Replay
 from cohercast.frames.steps import plain_freq
 from cohercast.frames.update import Options, Update
@@ -155,7 +155,7 @@ class Reconciler:
         """
         memory = self.memory
         replay = Replay(memory, self.options.settings) if memory.last_cutoff != BEFORE_ALL else None
-        plan = {} if replay is None else replay.plan()
+        plan = {} if replay is None else replay.rows_by_learner()
         keys = [k for k in plan if k.model == str(model) and series in (None, k.series) and lead in (None, k.lead)]
         if replay is None or len(keys) != 1:
             raise ValueError(
@@ -172,7 +172,7 @@ class Reconciler:
         if memory.last_cutoff == BEFORE_ALL:
             memory = replace(memory, hierarchy=new)
         elif not hierarchies.same_sums(new, self.hierarchy):
-            changes = (*(change for change in memory.changes if change.cutoff is not None), Change(None, new))
+            changes = (*(change for change in memory.changes if change.cutoff is not None), HierarchyChange(None, new))
             gone = set() if was.by_series else {*memory.retired, *was.ids(None)} - set(becomes.ids(None))
             memory = replace(memory, changes=changes, retired=tuple(sorted(gone)))
         return self._of(memory, self.options)

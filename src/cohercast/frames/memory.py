@@ -68,7 +68,7 @@ class Panel:
         return Panel(other.names, cutoffs[order[first]], times[order[first]], columns), theirs, changed
 
 
-class Key(NamedTuple):
+class LearnerKey(NamedTuple):
     """What one `OnlineReconciler` serves. Only temporal hierarchies have a `lead`, and only pure ones a `series`."""
 
     model: str
@@ -92,7 +92,7 @@ class Learner(NamedTuple):
         return self.reconciler
 
 
-class Change(NamedTuple):
+class HierarchyChange(NamedTuple):
     cutoff: int | None  # the first that the hierarchy is for; None until its forecasts come
     hierarchy: Hierarchy
 
@@ -105,13 +105,13 @@ class Memory:
     """
 
     hierarchy: Hierarchy  # the learners'
-    changes: tuple[Change, ...] = ()
+    changes: tuple[HierarchyChange, ...] = ()
     checkpoint: int = BEFORE_ALL
-    learners: Mapping[Key, Learner] = field(default_factory=dict)
+    learners: Mapping[LearnerKey, Learner] = field(default_factory=dict)
     forecasts: Panel = Panel()  # from the checkpoint on
     actuals: Panel = Panel()  # with some from before the checkpoint, to tell when those are revised
     sums: Panel = Panel()  # of each model's forecasts at the cutoffs before the checkpoint, likewise
-    residuals: Mapping[Key, Panel] = field(default_factory=dict)  # for learners that start after the checkpoint
+    residuals: Mapping[LearnerKey, Panel] = field(default_factory=dict)  # for learners that start after the checkpoint
     roles: Mapping[str, tuple[str, float | None]] = field(default_factory=dict)  # a column's model and quantile
     series: tuple[str, ...] = ()  # under a purely temporal hierarchy
     retired: tuple[str, ...] = ()  # ids that only earlier hierarchies had
@@ -134,7 +134,7 @@ class Memory:
 
     @property
     def groups(self) -> Sequence[str | None]:
-        """The `series` of each `Key`."""
+        """The `series` of each `LearnerKey`."""
         return self.series or [None]
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 from cohercast._checks import Floats, Integers
 from cohercast.frames.columns import TARGET
 from cohercast.frames.layout import Layout
-from cohercast.frames.memory import BEFORE_ALL, COMBINED, Key, Learner, Memory
+from cohercast.frames.memory import BEFORE_ALL, COMBINED, Learner, LearnerKey, Memory
 from cohercast.reconciliation.forecast import Forecast, concatenate
 from cohercast.reconciliation.online.reconciler import OnlineReconciler
 
@@ -21,7 +21,7 @@ _CALL_VALUES = 2000  # empty forecasts that cost as much as one more call
 class Piece(NamedTuple):
     """Some cutoffs of one learner. Its arrays are (cutoffs, [horizons,] nodes)."""
 
-    key: Key
+    key: LearnerKey
     reconciler: OnlineReconciler
     layout: Layout
     issues: Integers  # each cutoff's tick
@@ -62,10 +62,10 @@ class Replay:
     def tick_of(self, cutoffs: Any) -> Any:
         return self.memory.calendar.ticks_of(cutoffs) - self.memory.offset
 
-    def plan(self) -> dict[Key, Integers]:
+    def rows_by_learner(self) -> dict[LearnerKey, Integers]:
         """Every learner, with the rows at which it has forecasts."""
         memory, layout = self.memory, self.layouts[-1]
-        plan = {key: np.zeros(0, np.intp) for key in memory.learners}
+        found = {key: np.zeros(0, np.intp) for key in memory.learners}
         models = [COMBINED] if self.combined else memory.models
         for model in (model for model in models if model in memory.forecasts.columns):
             for series in memory.groups:
@@ -73,14 +73,14 @@ class Replay:
                 rows = np.flatnonzero(~np.isnan(memory.forecasts.columns[model][:, columns]).all(axis=1))
                 if layout.temporal:
                     ahead = self.ahead[rows]
-                    plan |= {Key(model, series, int(h) - 1): rows[ahead == h] for h in np.unique(ahead)}
+                    found |= {LearnerKey(model, series, int(h) - 1): rows[ahead == h] for h in np.unique(ahead)}
                 elif len(rows):
-                    plan[Key(model)] = rows
-        return plan
+                    found[LearnerKey(model)] = rows
+        return found
 
     def run(
         self,
-        key: Key,
+        key: LearnerKey,
         rows: Integers,
         checkpoint: int,
         in_place: bool,
@@ -113,13 +113,13 @@ class Replay:
         walk.predict()
         return learner, walk
 
-    def latest(self, key: Key, rows: Integers) -> OnlineReconciler:
+    def latest(self, key: LearnerKey, rows: Integers) -> OnlineReconciler:
         """A reconciler of its own, that has issued every forecast."""
         _, walk = self.run(key, rows, self.memory.checkpoint, False, len(self.issues), lambda _: None)
         walk.issue()
         return walk.reconciler
 
-    def new_reconciler(self, key: Key, layout: Layout, horizons: list[int]) -> OnlineReconciler:
+    def new_reconciler(self, key: LearnerKey, layout: Layout, horizons: list[int]) -> OnlineReconciler:
         settings = {**self._settings, "models": self.combined}
         if layout.temporal:
             settings["lead"] = key.lead
@@ -172,7 +172,13 @@ class _Walk:
     now: int
 
     def __init__(
-        self, replay: Replay, key: Key, rows: Integers, first_wanted: int, take: Callable[[Piece], None], pieces: int
+        self,
+        replay: Replay,
+        key: LearnerKey,
+        rows: Integers,
+        first_wanted: int,
+        take: Callable[[Piece], None],
+        pieces: int,
     ) -> None:
         self._replay, self._key, self._rows, self._first_wanted, self._take = replay, key, rows, first_wanted, take
         self._issues, self._ahead = replay.issues[rows], replay.ahead[rows]
@@ -211,17 +217,17 @@ class _Walk:
             return
         self.issue()
         for chunk in self._chunks(*np.searchsorted(self._cutoffs, [self.now + 1, stop]).tolist()):
-            self._many(*chunk)
+            self._run_cutoffs(*chunk)
         self._observe(stop)
 
     def issue(self) -> None:
         for cutoff in np.flatnonzero(self._cutoffs == self.now).tolist():
-            self._one(cutoff, self.reconciler.issue)
+            self._run_cutoff(cutoff, self.reconciler.issue)
 
     def predict(self) -> None:
         """The last cutoff is not issued, so that it can be corrected even where nothing is replayed."""
         if len(self._rows) and self._cutoffs[-1] == self.now and self._rows[-1] >= self._first_wanted:
-            self._one(len(self._cutoffs) - 1, self.reconciler.predict)
+            self._run_cutoff(len(self._cutoffs) - 1, self.reconciler.predict)
 
     def _use(self, epoch: int) -> None:
         self._epoch, self._layout = epoch, self._replay.layouts[epoch]
@@ -264,11 +270,11 @@ class _Walk:
             slots = slots * len(horizons) + np.searchsorted(horizons, self._ahead[part])
         return self._rows[part], slots
 
-    def _one(self, cutoff: int, method: Callable[..., Forecast]) -> None:
+    def _run_cutoff(self, cutoff: int, method: Callable[..., Forecast]) -> None:
         forecast = method(**self._inputs(cutoff, cutoff + 1, np.zeros(1, np.intp), 1)(0))
-        self._hand_over(cutoff, cutoff + 1, [forecast[None]])
+        self._emit(cutoff, cutoff + 1, [forecast[None]])
 
-    def _many(self, first: int, last: int) -> None:
+    def _run_cutoffs(self, first: int, last: int) -> None:
         """Short waits between cutoffs are run as empty ticks; long ones are only observed."""
         ticks, count = self._cutoffs[first:last], last - first
         breaks = (np.flatnonzero(np.diff(ticks) > 1) + 1).tolist()
@@ -281,14 +287,14 @@ class _Walk:
             self.now, span = int(ticks[b - 1]), slice(places[a], places[b - 1] + 1)
             observed = self._replay.observed(self._observed, int(ticks[a]), self.now + 1)
             parts.append(self.reconciler.run(observed=observed, **arguments(span)))
-        self._hand_over(first, last, [parts[0][places]] if padded and breaks else parts)
+        self._emit(first, last, [parts[0][places]] if padded and breaks else parts)
 
     def _observe(self, stop: int) -> None:
         while self.now < stop:
             first, self.now = self.now + 1, min(stop, self.now + max(1, _CHUNK_VALUES // len(self._layout.nodes)))
             self.reconciler.observe(self._replay.observed(self._observed, first, self.now + 1))
 
-    def _hand_over(self, first: int, last: int, parts: list[Forecast]) -> None:
+    def _emit(self, first: int, last: int, parts: list[Forecast]) -> None:
         rows, slots = self._slots(first, last, np.arange(last - first))
         if rows[0] >= self._first_wanted:
             forecast, issues = parts[0] if len(parts) == 1 else concatenate(parts), self._cutoffs[first:last]

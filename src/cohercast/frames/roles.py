@@ -36,7 +36,7 @@ _NUMBER = re.compile(r"[-+]?(\d+|(?P<fraction>\d*[.,]\d+))(e[-+]?\d+)?")
 _SPREADSHEET_ERROR = re.compile(r"#(div/0!|value!|ref!|num!|name\?|null!|spill!|calc!|#+)|err:\d+")
 
 
-class Model(NamedTuple):
+class ModelColumns(NamedTuple):
     name: str
     point: Any  # the column of its mean, or else of its median
     quantiles: dict[float, Any]  # their columns
@@ -49,7 +49,7 @@ class Roles:
     ----------
     models : dict
         By the column of their point forecasts.
-    strays : list
+    orphan_quantiles : list
         Columns of quantiles whose model has neither a mean nor a median.
     """
 
@@ -59,27 +59,27 @@ class Roles:
         points = {str(column): column for column in columns if column not in bounds and not is_bound(column)}
         details = [name for name in points if (found := _DETAIL.fullmatch(name)) and found[1] in (*points, *families)]
         points = {name: column for name, column in points.items() if name not in details}
-        models = {column: Model(name, column, {}) for name, column in points.items()}
-        self.strays: list[Any] = []
-        self._asked: dict[Any, Model] = {}
+        models = {column: ModelColumns(name, column, {}) for name, column in points.items()}
+        self.orphan_quantiles: list[Any] = []
+        self._asked: dict[Any, ModelColumns] = {}
         for stem, family in families.items():
             own = [stem, f"{stem}-mean", f"{stem}_mean"] if stem else _unnamed_owner(points, families)
             median = family.get(0.5)
             if mean := next((name for name in own if name in points), None):
-                models[points[mean]] = self._asked[stem] = Model(mean, points[mean], family)
+                models[points[mean]] = self._asked[stem] = ModelColumns(mean, points[mean], family)
             elif median is not None:
                 name = str(median) if str(median).endswith("median") else stem or SOLE_MODEL
-                models[median] = self._asked[stem or SOLE_MODEL] = Model(name, median, family)
+                models[median] = self._asked[stem or SOLE_MODEL] = ModelColumns(name, median, family)
             else:
-                self.strays += family.values()
-                self._asked[stem] = Model(stem, stem, family)
+                self.orphan_quantiles += family.values()
+                self._asked[stem] = ModelColumns(stem, stem, family)
             if median is not None:
-                self._asked[median] = models.get(median) or Model(str(median), median, family)
+                self._asked[median] = models.get(median) or ModelColumns(str(median), median, family)
         self.models = {column: models[column] for column in columns if column in models}
 
-    def model(self, name: Any) -> Model:
+    def model(self, name: Any) -> ModelColumns:
         """By its name, or by any column that is to serve as its point forecast."""
-        return self.models.get(name) or self._asked.get(name) or Model(str(name), name, {})
+        return self.models.get(name) or self._asked.get(name) or ModelColumns(str(name), name, {})
 
 
 def is_bound(column: Any) -> bool:
@@ -103,7 +103,7 @@ def _families(columns: Sequence[Any]) -> dict[str, dict[float, Any]]:
     possible: dict[str, dict[float, Any]] = defaultdict(dict)
     for column in columns:
         for pattern in (*_BOUNDS, *_IN_COMPANY):
-            if (found := pattern.fullmatch(str(column))) and 0 < (level := _level(found.groupdict())) < 1:
+            if (found := pattern.fullmatch(str(column))) and 0 < (level := _probability(found.groupdict())) < 1:
                 family = (families if pattern in _BOUNDS else possible)[found.groupdict().get("model") or ""]
                 family.setdefault(level, column)
                 break
@@ -114,7 +114,7 @@ def _families(columns: Sequence[Any]) -> dict[str, dict[float, Any]]:
     return dict(families)
 
 
-def _level(parts: dict[str, Any]) -> float:
+def _probability(parts: dict[str, Any]) -> float:
     level = float(parts["percent"]) / 100 if "percent" in parts else float(parts.get("share", 0.5))
     if "side" in parts:
         level = 0.5 + (-level if parts["side"].lower().startswith("lo") else level) / 2

@@ -16,7 +16,7 @@ from cohercast._files import replacing
 from cohercast.frames.columns import TARGET, WHOLE
 from cohercast.frames.history import SUM
 from cohercast.frames.intake import Timing
-from cohercast.frames.memory import BEFORE_ALL, Change, Key, Learner, Memory, Panel
+from cohercast.frames.memory import BEFORE_ALL, HierarchyChange, Learner, LearnerKey, Memory, Panel
 from cohercast.frames.steps import DAY, MONTH, plain_freq
 from cohercast.frames.timeline import Numbering
 from cohercast.frames.update import Options
@@ -141,9 +141,9 @@ def _from_archive(archive: zipfile.ZipFile, file: BinaryIO) -> tuple[Memory, Opt
     panels: dict[str, Any] = {name: panel(header[name]) for name in _PANELS}
     memory = Memory(
         hierarchy=reconciler(header["hierarchy"]).hierarchy,
-        changes=tuple(Change(cutoff, reconciler(name).hierarchy) for cutoff, name in header["changes"]),
-        learners={Key(*key): Learner.of(reconciler(name)) for key, name in header["learners"]},
-        residuals={Key(*key): panel(each) for key, each in header["residuals"]},
+        changes=tuple(HierarchyChange(cutoff, reconciler(name).hierarchy) for cutoff, name in header["changes"]),
+        learners={LearnerKey(*key): Learner.of(reconciler(name)) for key, name in header["learners"]},
+        residuals={LearnerKey(*key): panel(each) for key, each in header["residuals"]},
         roles={name: (model, quantile) for name, (model, quantile) in header["roles"].items()},
         series=tuple(header["series"]),
         retired=tuple(header["retired"]),
@@ -175,7 +175,7 @@ def _from_version_1(fleet: OnlineReconciler, progress: Mapping[str, Any]) -> tup
     memory = Memory(
         hierarchy,
         checkpoint=int(cutoffs[-1]),
-        learners={Key(model): Learner.of(fleet.member(i)) for i, model in enumerate(models)},
+        learners={LearnerKey(model): Learner.of(fleet.member(i)) for i, model in enumerate(models)},
         actuals=Panel([str(leaf) for leaf in hierarchy.leaves], due, due, {TARGET: values.reshape(len(due), -1)}),
         sums=Panel(models, cutoffs, cutoffs, {SUM: np.full((len(cutoffs), len(models)), np.nan)}),
         roles={model: (model, None) for model in models},

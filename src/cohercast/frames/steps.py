@@ -66,14 +66,14 @@ class Pattern(NamedTuple):
         return np.asarray(ticks // len(self.open) * self.cycle + self.open[ticks % len(self.open)])
 
 
-class Grid(NamedTuple):
-    """`slots` counts the steps from the first time to each. `stray` is a time that breaks step or pattern."""
+class TimeGrid(NamedTuple):
+    """`slots` counts the steps from the first time to each. `off_pattern` is a time that breaks step or pattern."""
 
     step: Step
     slots: Stamps
     pattern: Pattern | None = None
     weekdays: bool = False  # whether the pattern is Monday to Friday
-    stray: int | None = None
+    off_pattern: int | None = None
 
     @property
     def ticks(self) -> Stamps:
@@ -122,18 +122,18 @@ def _length(freq: Any) -> int:
     )
 
 
-def given_grid(stamps: Stamps, freq: str | int, zoned: bool) -> Grid:
+def given_grid(stamps: Stamps, freq: str | int, zoned: bool) -> TimeGrid:
     """For sorted, distinct stamps, with the step that the user states."""
     gaps = np.diff(stamps)
     step = Step(freq) if isinstance(freq, int) else Step.of(_length(freq), zoned)
     step = step if isinstance(freq, int) else _in_whole_weeks(step, gaps)
     grid = _grid(step, gaps)
-    if freq != WEEKDAYS or grid.stray is not None:
+    if freq != WEEKDAYS or grid.off_pattern is not None:
         return grid
     return _on_weekdays(grid, int(stamps[0]), zoned)
 
 
-def fitted_grid(stamps: Stamps, dated: bool, zoned: bool, sampled: bool) -> Grid:
+def fitted_grid(stamps: Stamps, dated: bool, zoned: bool, sampled: bool) -> TimeGrid:
     """For sorted, distinct stamps. If `sampled`, they need not show every day that is open."""
     gaps, coarser = np.diff(stamps), []
     if not len(gaps):
@@ -146,13 +146,13 @@ def fitted_grid(stamps: Stamps, dated: bool, zoned: bool, sampled: bool) -> Grid
     if grid.slots[-1] == len(gaps):
         return grid
     if (far := _far_off(grid, dated)) is not None:
-        return grid._replace(stray=far)
+        return grid._replace(off_pattern=far)
     patterned = _patterned(grid, dated, zoned)
     if dated and step.length == DAY and (sampled or patterned is None):
         weekdays = _on_weekdays(grid, int(stamps[0]), zoned)
-        if weekdays.stray is None and weekdays.ticks[-1] < grid.slots[-1]:
+        if weekdays.off_pattern is None and weekdays.ticks[-1] < grid.slots[-1]:
             return weekdays
-    if patterned is None or patterned.stray is not None:
+    if patterned is None or patterned.off_pattern is not None:
         for misfits, coarse in sorted(coarser):
             # One stray time spoils two gaps. Among few times, only a far finer step gives it away.
             few = 5 * misfits <= len(gaps) or (misfits <= 2 and coarse.length >= 100 * step.length)
@@ -161,12 +161,12 @@ def fitted_grid(stamps: Stamps, dated: bool, zoned: bool, sampled: bool) -> Grid
     return patterned or grid
 
 
-def _grid(step: Step, gaps: Stamps) -> Grid:
-    misfits, stray = step.misfits(gaps), None
+def _grid(step: Step, gaps: Stamps) -> TimeGrid:
+    misfits, off_pattern = step.misfits(gaps), None
     if misfits.any():
         first = int(misfits.argmax())
-        stray = 0 if first == 0 and len(gaps) > 1 and not misfits[1] else first + 1
-    return Grid(step, np.concatenate([[0], np.cumsum(step.counts(gaps))]), stray=stray)
+        off_pattern = 0 if first == 0 and len(gaps) > 1 and not misfits[1] else first + 1
+    return TimeGrid(step, np.concatenate([[0], np.cumsum(step.counts(gaps))]), off_pattern=off_pattern)
 
 
 def _candidates(gaps: Stamps, dated: bool, zoned: bool) -> Iterator[Step]:
@@ -191,16 +191,16 @@ def _in_whole_weeks(step: Step, gaps: Stamps) -> Step:
     return Step(step.length, 12 * DAY) if retail else step
 
 
-def _on_weekdays(grid: Grid, start: int, zoned: bool) -> Grid:
+def _on_weekdays(grid: TimeGrid, start: int, zoned: bool) -> TimeGrid:
     """In UTC, Monday may begin on Sunday."""
     firsts = [(start + shift) // DAY + 3 for shift in (0, zoned * DAY // 2)]  # 1 January 1970 was a Thursday
     first = min(firsts, key=lambda day: np.count_nonzero((day + grid.slots) % 7 >= 5))
     closed = np.flatnonzero((first + grid.slots) % 7 >= 5)
     pattern = Pattern(7, np.flatnonzero((first + np.arange(7)) % 7 < 5))
-    return Grid(grid.step, grid.slots, pattern, True, int(closed[0]) if len(closed) else None)
+    return TimeGrid(grid.step, grid.slots, pattern, True, int(closed[0]) if len(closed) else None)
 
 
-def _far_off(grid: Grid, dated: bool) -> int | None:
+def _far_off(grid: TimeGrid, dated: bool) -> int | None:
     """A few times that lie further from the rest than those span, as 1970 does from any recent date."""
     counts = np.diff(grid.slots)
     widest = int(counts.argmax())
@@ -211,7 +211,7 @@ def _far_off(grid: Grid, dated: bool) -> int | None:
     return widest + (after < before)
 
 
-def _patterned(grid: Grid, dated: bool, zoned: bool) -> Grid | None:
+def _patterned(grid: TimeGrid, dated: bool, zoned: bool) -> TimeGrid | None:
     """The grid with the pattern that its slots show three times or more, if there is one."""
     slots, length = grid.slots, grid.step.length
     for cycle in _cycles(slots, WEEK // length if dated and WEEK % length == 0 else 1):
@@ -222,7 +222,7 @@ def _patterned(grid: Grid, dated: bool, zoned: bool) -> Grid | None:
         if zoned and length <= HOUR:  # in UTC, opening hours move with daylight saving
             usual |= np.isin(phases, np.add.outer(phases[usual], [-(HOUR // length), HOUR // length]) % cycle)
         if 0 < counts[~usual].sum() <= max(1, len(slots) // 200):
-            return grid._replace(pattern=Pattern(cycle, phases[usual]), stray=int(first[~usual].min()))
+            return grid._replace(pattern=Pattern(cycle, phases[usual]), off_pattern=int(first[~usual].min()))
         if len(phases) < cycle:
             return grid._replace(pattern=Pattern(cycle, phases))
     return None

@@ -9,13 +9,13 @@ from cohercast._checks import Integers
 from cohercast.frames import steps
 from cohercast.frames.clocks import Clock, clocks
 from cohercast.frames.columns import WHOLE, ZONED, Times, require_one_kind
-from cohercast.frames.steps import IRREGULAR, Grid, Stamps, Step
+from cohercast.frames.steps import IRREGULAR, Stamps, Step, TimeGrid
 
 _SPARSEST, _SPARSEST_FORECASTS = 20, 1000  # ticks for each time that occurs
 _NONE = np.zeros(0, np.int64)
 
 
-class Earlier(NamedTuple):
+class EarlierTimes(NamedTuple):
     """Times from earlier frames, and pairs of them that a forecast spanned."""
 
     stamps: Stamps = _NONE
@@ -67,7 +67,7 @@ class Timeline:
         forecasts: bool = False,
         holidays: bool = True,
         listed: bool = False,
-        earlier: Earlier = Earlier(),  # noqa: B008
+        earlier: EarlierTimes = EarlierTimes(),  # noqa: B008
     ) -> None:
         require_one_kind(*columns)
         self._columns, self._type, self._dated = columns, columns[0].coded.distinct.type, columns[0].kind != WHOLE
@@ -79,7 +79,7 @@ class Timeline:
         if grid.pattern is not None and freq is None and forecasts:
             spanned = self._spanned(grid, earlier)
             if spanned is None:  # nothing shows that the calendar closes
-                grid = Grid(grid.step, grid.slots)
+                grid = TimeGrid(grid.step, grid.slots)
             ticks = grid.ticks
             if spanned is not None and holidays:
                 ticks = np.concatenate([[0], np.cumsum(np.where(spanned, 1, np.diff(ticks)))])
@@ -88,8 +88,8 @@ class Timeline:
         self._grid, self.ticks, self.length = grid, ticks, int(ticks[-1]) + 1
         slack = grid.step.slack * self._dated if freq else min(grid.step.slack * self._dated, steps.HOUR)
         self.numbering = Numbering(self.stamps, ticks, slack, grid.season() if self._dated else None)
-        if grid.stray is not None:
-            raise self.refusal(grid.stray, "breaks the pattern of the other times")
+        if grid.off_pattern is not None:
+            raise self.refusal(grid.off_pattern, "breaks the pattern of the other times")
         self.is_sparse = self.length > _SPARSEST * len(ticks) + 1000
         if self.length > _SPARSEST_FORECASTS * (len(ticks) + 1000) if forecasts else self.is_sparse:
             raise self.uneven()
@@ -134,10 +134,10 @@ class Timeline:
         nearest = int(np.diff(self.stamps).argmin()) + 1
         return self.refusal(nearest, "is so near the time before that the times are not evenly spaced")
 
-    def _best_reading(self, freq: str | int | None, sampled: bool) -> tuple[Clock, Grid]:
+    def _best_reading(self, freq: str | int | None, sampled: bool) -> tuple[Clock, TimeGrid]:
         """The one that leaves the fewest gaps."""
         if freq == IRREGULAR:
-            return Clock(self.stamps, self._dated), Grid(Step(1), np.arange(len(self.stamps)))
+            return Clock(self.stamps, self._dated), TimeGrid(Step(1), np.arange(len(self.stamps)))
         zoned, found = self._columns[0].kind == ZONED, []
         for clock in clocks(self.stamps, self._dated, self.zone):
             if freq is None:
@@ -147,9 +147,9 @@ class Timeline:
         if not found:
             raise ValueError(f"freq={freq!r} does not suit {self._columns[0].kind}")
         # A pattern among whole numbers may only stand in for the calendar that they are codes of.
-        return min(found, key=lambda f: ((f[1].ticks if self._dated else f[1].slots)[-1], f[1].stray is not None))
+        return min(found, key=lambda f: ((f[1].ticks if self._dated else f[1].slots)[-1], f[1].off_pattern is not None))
 
-    def _spanned(self, grid: Grid, earlier: Earlier) -> Any:
+    def _spanned(self, grid: TimeGrid, earlier: EarlierTimes) -> Any:
         """Which gaps between stamps a forecast passes over; None unless closing makes horizons more regular."""
         ends, starts = (
             np.concatenate(

@@ -11,7 +11,7 @@ from cohercast.frames import history, output, overrides
 from cohercast.frames.columns import CUTOFF, TARGET, TIME, WHOLE, Frame, shorten
 from cohercast.frames.fitted import in_sample
 from cohercast.frames.intake import Intake, Timing
-from cohercast.frames.memory import BEFORE_ALL, COMBINED, Key, Memory, Panel
+from cohercast.frames.memory import BEFORE_ALL, COMBINED, LearnerKey, Memory, Panel
 from cohercast.frames.replay import Piece, Replay
 from cohercast.frames.steps import DAY
 
@@ -86,11 +86,11 @@ class Update:
             self.remarks.append("these cutoffs were learned already, and are reconciled again")
         self.memory = history.with_room_for_actuals(self.memory)
         replay = Replay(self.memory, options.settings)
-        plan = replay.plan()
+        rows_by_learner = replay.rows_by_learner()
         if fitted is not None:
-            self._warm_start(in_sample(fitted), intake, plan)
+            self._warm_start(in_sample(fitted), intake, rows_by_learner)
             replay = Replay(self.memory, options.settings)
-        results = self._replay(replay, plan, intake, fixed, watch, pieces)
+        results = self._replay(replay, rows_by_learner, intake, fixed, watch, pieces)
         self.result, written = output.filled(intake, self.memory, results, self.losses, self.remarks)
         if skipped := len(forecasts.table) - written:
             self.remarks.append(f"left out {skipped:,} rows that an earlier run reconciled")
@@ -133,12 +133,12 @@ class Update:
         self.memory = intake.memory
         return intake
 
-    def _warm_start(self, fitted: Frame, intake: Intake, plan: Mapping[Key, Integers]) -> None:
+    def _warm_start(self, fitted: Frame, intake: Intake, rows_by_learner: Mapping[LearnerKey, Integers]) -> None:
         """Only for learners whose first forecasts are among those wanted."""
         memory, cutoffs = self.memory, self.memory.forecasts.cutoffs
         starts = {
             key: int(cutoffs[rows[0]])
-            for key, rows in plan.items()
+            for key, rows in rows_by_learner.items()
             if key not in memory.learners and len(rows) and rows[0] >= intake.first_wanted
         }
         found = dict(history.residuals(fitted, intake, starts, self._options.timing.freq)) if starts else {}
@@ -149,19 +149,25 @@ class Update:
         self.memory = replace(memory, residuals={**memory.residuals, **found})
 
     def _replay(
-        self, replay: Replay, plan: Mapping[Key, Integers], intake: Intake, fixed: Any, watch: Watch | None, pieces: int
+        self,
+        replay: Replay,
+        rows_by_learner: Mapping[LearnerKey, Integers],
+        intake: Intake,
+        fixed: Any,
+        watch: Watch | None,
+        pieces: int,
     ) -> dict[str, dict[str, Floats]]:
         """Each model's results by suffix, for the rows from `intake.first_wanted` on. Moves the checkpoint."""
         memory, first, suffixes = self.memory, intake.first_wanted, self._options.suffixes
         shape = (len(memory.forecasts.times) - first, len(memory.forecasts.names))
-        active = {key.model for key, rows in plan.items() if len(rows) and rows[-1] >= first}
+        active = {key.model for key, rows in rows_by_learner.items() if len(rows) and rows[-1] >= first}
         results = {
             model: {suffix: np.full(shape, np.nan) for suffix in ("", *suffixes)}
             for model in self._options.results(list(dict.fromkeys([*intake.models, *memory.models])))
             if model in intake.models or model in active or model not in memory.roles
         }
         held = {} if fixed is None else {model: overrides.held_values(fixed, intake, model) for model in active}
-        work = sum(int((rows >= first).sum()) for rows in plan.values())
+        work = sum(int((rows >= first).sum()) for rows in rows_by_learner.values())
 
         def take(piece: Piece) -> None:
             model, forecast = piece.key.model, piece.forecast
@@ -174,7 +180,8 @@ class Update:
 
         reach, checkpoint = self._checkpoint()
         learners = {
-            key: replay.run(key, rows, checkpoint, not reach, first, take, pieces)[0] for key, rows in plan.items()
+            key: replay.run(key, rows, checkpoint, not reach, first, take, pieces)[0]
+            for key, rows in rows_by_learner.items()
         }
         started = {key: learner for key, learner in learners.items() if learner is not None}
         self.memory = replace(memory, learners=started, checkpoint=checkpoint, reach=reach)

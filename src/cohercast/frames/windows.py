@@ -29,7 +29,7 @@ _CHUNK = 2**16  # instances whose rows of scores are made at a time
 _BATCH_VALUES, _CACHED_VALUES = 2**21, 2**17  # a batch of a summary has a fixed cost to repay, unlike one of scores
 
 
-class Batch(NamedTuple):
+class InstanceBatch(NamedTuple):
     """Instances of one shape. Their futures start at the cutoff, and the first `lead` steps were not forecast."""
 
     instances: Integers
@@ -79,7 +79,7 @@ class Windows:
     def chunks(self) -> Iterator[Integers]:
         return (np.arange(first, min(first + _CHUNK, len(self))) for first in range(0, len(self), _CHUNK))
 
-    def batches(self, chunk: Integers, longest_history: int = 0, for_scores: bool = False) -> Iterator[Batch]:
+    def batches(self, chunk: Integers, longest_history: int = 0, for_scores: bool = False) -> Iterator[InstanceBatch]:
         """Histories are as long as the horizon or longer, with NaN before a series starts."""
         leads, horizons = self.leads[chunk], self.horizons[chunk]
         available = self.places[chunk] + 1 - self.starts[self.series[chunk]]
@@ -91,7 +91,7 @@ class Windows:
             size = max(8, (_CACHED_VALUES if for_scores else _BATCH_VALUES) // (length + horizon))
             for part in np.array_split(alike, -(-len(alike) // size)):
                 at, quantiles = chunk[part], {} if for_scores else self.quantiles
-                yield Batch(
+                yield InstanceBatch(
                     at,
                     panel.histories(self.values, self.places[at], available[part], length),
                     self.actual(at, horizon),
@@ -116,7 +116,7 @@ class Windows:
         settings = {**Summary(1, strata, difficulty, self.season).settings, "dated": self._dated}
         own, numbers = difficulty if callable(difficulty) else None, np.array(list(map(series_number, self.labels)))
 
-        def sums_of(batch: Batch) -> Sums:
+        def sums_of(batch: InstanceBatch) -> Sums:
             at, history, actual, forecasts, quantiles, lead = batch
             grid, workers = self._grid(actual.shape[1] - lead, options), options.get("workers", 1)
             instances = measure(history, actual, forecasts, quantiles, grid, self.season, own, workers, lead)

@@ -25,7 +25,7 @@ class Overflow(ValueError):
     """An input holds an infinite or enormous value."""
 
 
-class Lags(NamedTuple):
+class ReferenceSettings(NamedTuple):
     """What a job of errors takes in place of a `Grid`. Its one segment is the history, padded for the transform."""
 
     length: int
@@ -105,7 +105,7 @@ def require_shape(forecasts: Mapping[str, Any], shape: tuple[int, ...], meaning:
             raise ValueError(f"the forecast {name!r} has shape {values.shape}, but must have {meaning}, {shape}")
 
 
-def driver_for(kind: str, grid: Grid | Lags, instances: int, horizon: int, models: int) -> Driver:
+def driver_for(kind: str, grid: Grid | ReferenceSettings, instances: int, horizon: int, models: int) -> Driver:
     kernel, size = _kernels.variant("spectra"), grid.segment * grid.segments
     few = instances <= max(1, kernel.lanes // 3)
     unsuited = few or kernel.lanes * size > _LARGEST_GROUP  # to one instance a lane
@@ -119,7 +119,7 @@ def driver_for(kind: str, grid: Grid | Lags, instances: int, horizon: int, model
 
 def run(
     kind: str,
-    grid: Grid | Lags,
+    grid: Grid | ReferenceSettings,
     history: NDArray[Any],
     actual: NDArray[Any],
     forecasts: list[NDArray[Any]],

@@ -55,7 +55,8 @@ def measure_errors(
     # Powers of two times a small odd number are the lengths that FFTW transforms fastest.
     segment = min(odd << ((length + order - 1) // odd).bit_length() for odd in (1, 3, 5, 9, 15))
     rows = np.empty((_FIELDS + 2 * len(models) * (1 + octaves), *past.shape[:-1]))
-    if jobs.run("errors", jobs.Lags(length, segment, order, season, octaves), past, future, models, rows, workers):
+    settings = jobs.ReferenceSettings(length, segment, order, season, octaves)
+    if jobs.run("errors", settings, past, future, models, rows, workers):
         raise jobs.overflow_error({"history": history, "actual": actual} | jobs.labelled(forecasts))
     return Errors(rows.reshape(len(rows), -1), octaves)
 

@@ -18,7 +18,7 @@ _SHORTEST_IN_PLACE = 2**15  # for other lengths, which FFTW does faster into a s
 _LARGEST_STAGE = 64  # per lane: FFTW does larger primes faster than a matrix product
 
 
-class Stage(NamedTuple):
+class DftStage(NamedTuple):
     """As in spectra_types.pxd."""
 
     outer: int
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
 
 class Transform(NamedTuple):
     plan: Any
-    stages: tuple[Stage, ...]
+    stages: tuple[DftStage, ...]
     places: int
     bins: Integers | None  # for a lengthwise job: the bin in each lane of each vector
     in_place: bool = False
@@ -67,7 +67,7 @@ def _make(segment: int, lanes: int, lengthwise: bool) -> Transform:
             rest //= prime
             twiddles = _roots(np.outer(np.arange(rest), np.arange(prime)), prime * rest)
             inner = segment // (outer * prime) * 2 * columns // lanes
-            stages.append(Stage(outer, prime, inner, rest, _waves(prime), twiddles))
+            stages.append(DftStage(outer, prime, inner, rest, _waves(prime), twiddles))
             outer *= prime
     in_place = _CODELETS.issuperset(planned) or segment >= _SHORTEST_IN_PLACE
     layout = (*planned, prod(staged.values()) * columns)
@@ -91,7 +91,7 @@ def _in_rows(segment: int, lanes: int) -> Transform:
     width, half = segment // size, size // 2
     turns = np.arange(_whole(width, lanes)).reshape(-1, 1, lanes) * np.arange(1, half + 1)[:, None]
     twiddles = _roots(turns, segment)
-    stage = Stage(1, size, width, 1, _waves(size), np.stack([twiddles.real, twiddles.imag], axis=2))
+    stage = DftStage(1, size, width, 1, _waves(size), np.stack([twiddles.real, twiddles.imag], axis=2))
     place = np.arange(_whole((half + 1) * width, lanes)).reshape(-1, 2, lanes // 2).swapaxes(1, 2).ravel()
     bins = (place // width + place % width * size) % segment
     places = half * width + (width if size % 2 else (width + 1) // 2)

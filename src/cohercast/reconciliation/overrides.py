@@ -26,7 +26,7 @@ def held(hierarchy: Hierarchy, mean: Floats, variance: Floats, wanted: Floats, n
         leaves = np.where(np.isnan(own), result[rows][:, leaf_at], own)
         moved = _moved(
             leaves,
-            _give(variances[rows][:, leaf_at], np.isnan(own)),
+            _move_weights(variances[rows][:, leaf_at], np.isnan(own)),
             sums,
             targets[rows][:, aggregate_at[used]],
             nonnegative,
@@ -42,20 +42,20 @@ def held(hierarchy: Hierarchy, mean: Floats, variance: Floats, wanted: Floats, n
     return result.reshape(mean.shape)
 
 
-def _give(variances: Floats, free: NDArray[np.bool_]) -> Floats:
+def _move_weights(variances: Floats, free: NDArray[np.bool_]) -> Floats:
     """How readily each leaf moves. Those whose variance is not known yet move as the most uncertain does."""
     largest = np.fmax.reduce(variances, axis=1, keepdims=True)
     shares = np.divide(variances, largest, out=np.ones(variances.shape), where=(largest > 0) & ~np.isnan(variances))
     return np.asarray(np.maximum(shares, _LEAST_SHARE) * free)
 
 
-def _moved(leaves: Floats, give: Floats, sums: Floats, totals: Floats, nonnegative: bool) -> Floats:
+def _moved(leaves: Floats, weights: Floats, sums: Floats, totals: Floats, nonnegative: bool) -> Floats:
     """A leaf that would go negative stops at 0 and the others make up for it, unless that leaves none to."""
     is_held = ~np.isnan(totals) & ~(np.isnan(leaves) @ (sums != 0).T)
     sums = sums * is_held[..., None]
 
-    def solve(start: Floats, give: Floats) -> Floats:
-        pulls = sums * give[:, None]
+    def solve(start: Floats, weights: Floats) -> Floats:
+        pulls = sums * weights[:, None]
         gram = pulls @ sums.swapaxes(1, 2)
         unit = np.sqrt(np.einsum("rii->ri", gram))
         unit[unit == 0] = 1
@@ -67,10 +67,10 @@ def _moved(leaves: Floats, give: Floats, sums: Floats, totals: Floats, nonnegati
     def short_of(values: Floats) -> Floats:
         return np.where(is_held, totals - np.einsum("rim,rm->ri", sums, np.nan_to_num(values)), 0)
 
-    moved = unbounded = solve(leaves, give)
-    while nonnegative and (stopped := (moved < 0) & (give > 0)).any():
-        leaves, give = np.where(stopped, 0, leaves), np.where(stopped, 0, give)
-        moved = solve(leaves, give)
+    moved = unbounded = solve(leaves, weights)
+    while nonnegative and (stopped := (moved < 0) & (weights > 0)).any():
+        leaves, weights = np.where(stopped, 0, leaves), np.where(stopped, 0, weights)
+        moved = solve(leaves, weights)
     fails = (np.abs(short_of(moved)) > _ROUNDING * np.abs(np.nan_to_num(totals)).max(1, keepdims=True, initial=0)).any(
         1
     )

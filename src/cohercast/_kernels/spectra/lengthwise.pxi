@@ -16,18 +16,18 @@ cdef extern from * nogil:
 
 
 cdef inline vec windowed(const Job* job, const double* values, Py_ssize_t t, vec level, vec excess) noexcept nogil:
-    return ((<const vec*>(values + t))[0] - level - excess) * (<const vec*>(job.window + t))[0]
+    return ((<const vec*>(values + t))[0] - level - excess) * (<const vec*>(job.taper + t))[0]
 
 
 cdef inline void transform_in_rows(
-    const Job* job, Scratch* scratch, const double* values, const Moments* moments, Ahead ahead, vec* spectrum
+    const Job* job, Scratch* scratch, const double* values, const Moments* moments, Prefetch ahead, vec* spectrum
 ) noexcept nogil:
     """The segment is a matrix. Its columns are transformed here, and then FFTW gets short contiguous rows.
 
     Row k ends up with bins k, k + size, and so on. The values are real, so a bin above the middle stands for its
     mirror image, and half of the rows are enough.
     """
-    cdef Stage stage = job.transform.stages[0]
+    cdef DftStage stage = job.transform.stages[0]
     cdef double* rows = scratch.transform
     cdef vec* folded = <vec*>scratch.folded
     cdef const vec* twiddles
@@ -104,7 +104,7 @@ cdef inline void transform_side_by_side(
 
 
 cdef void transform_lengthwise(
-    const Job* job, Scratch* scratch, const vec* tile, const Moments* moments, Ahead ahead,
+    const Job* job, Scratch* scratch, const vec* tile, const Moments* moments, Prefetch ahead,
     Py_ssize_t first, Py_ssize_t count, vec** spectra,
 ) noexcept nogil:
     cdef const double* values = <const double*>tile + first * job.hop
@@ -114,5 +114,5 @@ cdef void transform_lengthwise(
         return
     for s in range(count):
         transform_in_rows(
-            job, scratch, values + s * job.hop, moments, Ahead(ahead.start + (first + s) * share, share), spectra[s]
+            job, scratch, values + s * job.hop, moments, Prefetch(ahead.start + (first + s) * share, share), spectra[s]
         )

@@ -74,7 +74,7 @@ cdef void score_multiple(const Job* job, Scratch* scratch, const Group* group) n
     cdef const vec* entry
     cdef vec poison = splat(0), power, total, rest, floor, square, per_power
     cdef Moments moments
-    cdef Ahead ahead
+    cdef Prefetch ahead
     point_at(job, y, scratch.actual_spectra, n)
     clear(matrices, job.bins * size)
     for j in range(job.history.channels):

@@ -2,18 +2,18 @@
 # keeps its spectra in a ring. Each is centred on its own mean; a window's mean is applied afterwards.
 
 
-cdef struct Ring:
+cdef struct SegmentRing:
     vec* memory  # slots of Moments, then a spectrum
     const vec* tile  # where the ring's segment 0 starts
     Py_ssize_t size, slot
 
 
-cdef inline Moments* ring_moments(const Ring* ring, Py_ssize_t index) noexcept nogil:
+cdef inline Moments* ring_moments(const SegmentRing* ring, Py_ssize_t index) noexcept nogil:
     return <Moments*>(ring.memory + (index & (ring.size - 1)) * ring.slot)
 
 
 cdef inline void prepare_segment(
-    const Job* job, Scratch* scratch, const Ring* ring, Py_ssize_t index, vec* spare, Segment* segment
+    const Job* job, Scratch* scratch, const SegmentRing* ring, Py_ssize_t index, vec* spare, Segment* segment
 ) noexcept nogil:
     cdef Moments* moments = ring_moments(ring, index)
     cdef const vec* values = ring.tile + index * job.hop
@@ -28,7 +28,7 @@ cdef inline void prepare_segment(
 
 
 cdef inline void gather_window(
-    const Job* job, const Ring* ring, Py_ssize_t first, const Moments* window, Spectra* spectra
+    const Job* job, const SegmentRing* ring, Py_ssize_t first, const Moments* window, Spectra* spectra
 ) noexcept nogil:
     cdef Moments* moments
     cdef Py_ssize_t s
@@ -122,7 +122,7 @@ cdef void scan_chain(const Job* job, Scratch* scratch, Py_ssize_t piece) noexcep
     cdef vec* tile = <vec*>scratch.history
     cdef vec* spare = <vec*>scratch.forecast
     cdef Moments* futures = <Moments*>scratch.actual  # kept until they are histories
-    cdef Ring past = Ring(<vec*>scratch.actual_spectra, tile, job.ring, 2 * job.bins + 3), ahead = past
+    cdef SegmentRing past = SegmentRing(<vec*>scratch.actual_spectra, tile, job.ring, 2 * job.bins + 3), ahead = past
     cdef Step[STEPS_TOGETHER] steps
     cdef Step* step
     cdef Group group

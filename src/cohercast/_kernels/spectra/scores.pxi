@@ -104,7 +104,7 @@ cdef void score_model(
     cdef vec bias, mse, poison, least, inverse, coherent, wrong, spread
     cdef vec zero = splat(0), used = zero, mismatch = zero, error = zero
 
-    cdef Ahead ahead = load_tile(job, &job.forecasts[model], group, 0, job.horizon, tile)
+    cdef Prefetch ahead = load_tile(job, &job.forecasts[model], group, 0, job.horizon, tile)
     measure(scratch, tile, job.length, &moments, job.lengthwise)
     measure_errors(job, scratch, tile, future.tile, &bias, &mse)
     point_at(job, segments, scratch.spectra, SEGMENT_BLOCK)
@@ -189,8 +189,8 @@ cdef void score_group(const Job* job, Scratch* scratch, const Group* group) noex
     cdef Segment a, b
     cdef Py_ssize_t s, count, first = 0
     future.tile, future.spectra = actual, y_spectra
-    cdef Ahead x_ahead = load_tile(job, &job.history, group, 0, job.length, history)
-    cdef Ahead y_ahead = load_tile(job, &job.actual, group, 0, job.horizon, actual)
+    cdef Prefetch x_ahead = load_tile(job, &job.history, group, 0, job.length, history)
+    cdef Prefetch y_ahead = load_tile(job, &job.actual, group, 0, job.horizon, actual)
     measure(scratch, history, job.length, &x, job.lengthwise)
     measure(scratch, actual, job.length, &y, job.lengthwise)
     # Only models need the future's spectra again.

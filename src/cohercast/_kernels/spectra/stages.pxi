@@ -6,7 +6,7 @@ cdef inline vec times_i(vec pairs) noexcept nogil:
     return even_lanes(-odd_lanes(pairs, pairs), pairs)
 
 
-cdef inline void sum_waves(const Stage* stage, vec first, const vec* folded, Py_ssize_t k, vec* sums) noexcept nogil:
+cdef inline void sum_waves(const DftStage* stage, vec first, const vec* folded, Py_ssize_t k, vec* sums) noexcept nogil:
     """The cosine and sine parts of the four bins after k, from the sums and differences of values t and -t."""
     cdef Py_ssize_t t, i, half = stage.size // 2
     cdef const double* waves = stage.waves + 2 * k * half
@@ -17,7 +17,7 @@ cdef inline void sum_waves(const Stage* stage, vec first, const vec* folded, Py_
             sums[i] += folded[2 * t + i % 2] * waves[8 * t + i]
 
 
-cdef inline void transform_column(const Stage* stage, vec* column, vec* folded) noexcept nogil:
+cdef inline void transform_column(const DftStage* stage, vec* column, vec* folded) noexcept nogil:
     cdef Py_ssize_t t, k, i, p = stage.size, half = stage.size // 2, step = stage.inner
     cdef vec early, late, first = column[0], total = first
     cdef vec[8] sums
@@ -34,7 +34,7 @@ cdef inline void transform_column(const Stage* stage, vec* column, vec* folded) 
                 column[(p - 1 - k - i) * step] = sums[2 * i] - sums[2 * i + 1]
 
 
-cdef void run_stage(const Stage* stage, vec* values, vec* folded) noexcept nogil:
+cdef void run_stage(const DftStage* stage, vec* values, vec* folded) noexcept nogil:
     cdef Py_ssize_t block, j, k
     cdef const double* twiddles
     cdef vec* column

@@ -8,7 +8,7 @@ cdef struct Group:  # up to LANES consecutive instances; spare lanes repeat the 
     Py_ssize_t[LANES][MOST_AXES] index
 
 
-cdef struct Ahead:  # bytes to prefetch a little at a time, so that memory and arithmetic overlap
+cdef struct Prefetch:  # bytes to prefetch a little at a time, so that memory and arithmetic overlap
     const char* start
     Py_ssize_t size
 
@@ -42,7 +42,7 @@ cdef inline void locate_group(const Job* job, Group* group, Py_ssize_t first, Py
 
 
 cdef inline void locate_rows(
-    const Job* job, const Source* source, const Group* group, Py_ssize_t channel, const char** rows
+    const Job* job, const InputArray* source, const Group* group, Py_ssize_t channel, const char** rows
 ) noexcept nogil:
     cdef Py_ssize_t i, axis
     for i in range(LANES):
@@ -51,7 +51,7 @@ cdef inline void locate_rows(
             rows[i] += group.index[i][axis] * source.strides[axis]
 
 
-cdef double read_value(const Source* source, const char* place) noexcept nogil:
+cdef double read_value(const InputArray* source, const char* place) noexcept nogil:
     cdef int bits
     cdef double size
     if source.kind == b"f" and source.size == 2:
@@ -104,7 +104,7 @@ cdef inline void load_floating(
             tile[t] = gather_floats(rows, t * step)
 
 
-cdef void load_rows(const Source* source, const char** rows, Py_ssize_t count, vec* tile) noexcept nogil:
+cdef void load_rows(const InputArray* source, const char** rows, Py_ssize_t count, vec* tile) noexcept nogil:
     cdef Py_ssize_t i, t
     if source.kind == b"f" and source.size == 8:
         load_floating(rows, source.per_time, count, tile, True)
@@ -117,7 +117,7 @@ cdef void load_rows(const Source* source, const char** rows, Py_ssize_t count, v
 
 
 cdef void load_lengthwise(
-    const Source* source, const char* row, Py_ssize_t count, bint difference, double* tile
+    const InputArray* source, const char* row, Py_ssize_t count, bint difference, double* tile
 ) noexcept nogil:
     cdef Py_ssize_t t, done = 0, step = source.per_time, wanted = count + difference
     cdef bint doubles = source.size == 8
@@ -143,24 +143,24 @@ cdef inline void take_differences(vec* tile, Py_ssize_t count) noexcept nogil:
         tile[t] = tile[t + 1] - tile[t]
 
 
-cdef inline Ahead load_tile(
-    const Job* job, const Source* source, const Group* group, Py_ssize_t channel, Py_ssize_t count, vec* tile
+cdef inline Prefetch load_tile(
+    const Job* job, const InputArray* source, const Group* group, Py_ssize_t channel, Py_ssize_t count, vec* tile
 ) noexcept nogil:
     """Load `count` values, or differences if the job asks for those, and say where the next group's lie."""
     cdef (const char*)[LANES] rows
-    cdef Py_ssize_t window = count * source.per_time, last = job.axes - 1
+    cdef Py_ssize_t window_bytes = count * source.per_time, last = job.axes - 1
     locate_rows(job, source, group, channel, rows)
     if job.lengthwise:
         load_lengthwise(source, rows[0], count, job.difference, <double*>tile)
-        return Ahead(rows[0] + source.strides[last], window if source.per_time == source.size else 0)
+        return Prefetch(rows[0] + source.strides[last], window_bytes if source.per_time == source.size else 0)
     load_rows(source, rows, count + job.difference, tile)
     if job.difference:
         take_differences(tile, count)
     if source.per_time == source.size:  # instances end to end
-        return Ahead(rows[LANES - 1] + source.strides[last], LANES * window)
+        return Prefetch(rows[LANES - 1] + source.strides[last], LANES * window_bytes)
     if source.strides[last] == source.size and job.shape[last] <= 2 * LANES:  # a few channels side by side
-        return Ahead(rows[LANES - 1] + window, LANES * count * source.size)
-    return Ahead(rows[0], 0)
+        return Prefetch(rows[LANES - 1] + window_bytes, LANES * count * source.size)
+    return Prefetch(rows[0], 0)
 
 
 cdef inline bint is_unusable(vec square) noexcept nogil:

@@ -22,7 +22,7 @@ cdef struct BinSums:
 
 
 cdef inline Segment cut(
-    const Job* job, const vec* tile, const Moments* moments, Py_ssize_t s, vec* spectrum, Ahead ahead
+    const Job* job, const vec* tile, const Moments* moments, Py_ssize_t s, vec* spectrum, Prefetch ahead
 ) noexcept nogil:
     cdef Py_ssize_t pace = <Py_ssize_t>(ahead.size * job.per_windowed_value) + (ahead.size > 0)
     return Segment(tile + s * job.hop, moments, spectrum, ahead.start + s * job.segment * pace, pace)
@@ -33,7 +33,7 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
     cdef const int* slots = job.transform.input_slots
     cdef const vec* a_values = a.values
     cdef const vec* b_values = b.values
-    cdef const double* window = job.window
+    cdef const double* taper = job.taper
     cdef vec zero = splat(0), a_level = a.moments.level, b_level = b.moments.level
     cdef vec a_variance = a.moments.variance, b_variance = b.moments.variance
     cdef vec a_scale = where_above(a_variance, zero, rough_root(a_variance, True), zero)
@@ -46,8 +46,8 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
     cdef vec* place
     cdef Py_ssize_t t, k, segment = job.segment
     for t in range(segment):
-        first = ((a_values[t] - a_level) * a_scale - a_shift) * window[t]
-        second = ((b_values[t] - b_level) * b_scale - b_shift) * window[t]
+        first = ((a_values[t] - a_level) * a_scale - a_shift) * taper[t]
+        second = ((b_values[t] - b_level) * b_scale - b_shift) * taper[t]
         prefetch(a_ahead + t * a_pace)
         prefetch(b_ahead + t * b_pace)
         place = buffer + 2 * slots[t]
@@ -72,7 +72,7 @@ cdef void transform_pair(const Job* job, Scratch* scratch, const Segment* a, con
 
 
 cdef inline void transform_window(
-    const Job* job, Scratch* scratch, const vec* tile, const Moments* moments, Ahead ahead,
+    const Job* job, Scratch* scratch, const vec* tile, const Moments* moments, Prefetch ahead,
     Py_ssize_t first, Py_ssize_t count, vec** spectra,
 ) noexcept nogil:
     """Segments of one window, paired with each other so that they share nothing with another series."""

@@ -35,7 +35,7 @@ def gaussian_quantile(
     return values if bounds is None else bounds.clip(values)
 
 
-class Part(NamedTuple):
+class MissingPattern(NamedTuple):
     """Rows of one horizon that lack forecasts of the same nodes."""
 
     rows: slice | Integers
@@ -80,7 +80,7 @@ class BatchForecast(Forecast):
 
     __slots__ = ("_base", "_parts", "_variance", "reconciler")
 
-    def __init__(self, reconciler: BatchReconciler, mean: Floats, base: Floats, parts: list[Part]) -> None:
+    def __init__(self, reconciler: BatchReconciler, mean: Floats, base: Floats, parts: list[MissingPattern]) -> None:
         self.reconciler, self.mean, self.skipped, self._parts = reconciler, mean, None, parts
         self.hierarchy, self._nonnegative = reconciler.hierarchy, reconciler.nonnegative
         # Kept only where the errors depend on it; otherwise any array of its shape will do.
@@ -106,7 +106,7 @@ class BatchForecast(Forecast):
         nodes, shape = self.mean.shape[-1], self._spread_shape()
         refuse_dense(f"the covariance of {nodes:,} nodes", int(np.prod(shape)) * nodes, "use variance or sample")
 
-        def of_rule(rule: Rule, base: Floats, _: Part) -> Floats:
+        def of_rule(rule: Rule, base: Floats, _: MissingPattern) -> Floats:
             diagonal, factor, weight = rule.errors.compact()
             root = np.vstack([factor * weight**0.5, *([np.diag(np.sqrt(diagonal))] if diagonal.any() else [])])
             errors = self.hierarchy.aggregate(rule.leaf_errors(root[:, None], base))
@@ -134,7 +134,7 @@ class BatchForecast(Forecast):
             raise ValueError("block is for residuals without horizons; with them, each row is a whole path already")
         picks = drawn.reshape(n, len(self._rows()), len(residuals))
 
-        def of_rule(rule: Rule, base: Floats, part: Part) -> Floats:
+        def of_rule(rule: Rule, base: Floats, part: MissingPattern) -> Floats:
             _, rows, weight = rule.errors
             return rule.leaf_errors(rows[picks[:, part.rows, part.horizon]] * (weight * len(rows)) ** 0.5, base)
 
@@ -155,7 +155,7 @@ class BatchForecast(Forecast):
         return super()._coherent(leaves if bounds is None else bounds.of(self.hierarchy.leaf_positions).clip(leaves))
 
     def _sample_leaves(self, count: int, rng: np.random.Generator) -> Floats:
-        def of_rule(rule: Rule, base: Floats, _: Part) -> Floats:
+        def of_rule(rule: Rule, base: Floats, _: MissingPattern) -> Floats:
             diagonal, factor, weight = rule.errors.compact()
             draws = np.empty((count, len(base), len(self.hierarchy.leaf_positions)))
             for block in blocks(count, base.size, fewest=1):
@@ -184,7 +184,7 @@ class BatchForecast(Forecast):
     def _rows(self) -> Floats:
         return self._base.reshape(-1, len(self.reconciler.rules), self.mean.shape[-1])
 
-    def _by_horizon(self, of_rule: Callable[[Rule, Floats, Part], Floats], axis: int) -> Floats:
+    def _by_horizon(self, of_rule: Callable[[Rule, Floats, MissingPattern], Floats], axis: int) -> Floats:
         """What each part's rule makes of its base forecasts, with horizons on a new axis after that of the rows."""
         rules, base = self.reconciler.rules, self._rows()
         made = (of_rule(rules[p.horizon].without(p.absent), base[p.rows, p.horizon], p) for p in self._parts)

@@ -12,7 +12,7 @@ from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.absent import Flags, patterns, rebased, undetermined
 from cohercast.reconciliation.batch.bounds import Bounds, binding
 from cohercast.reconciliation.batch.pivoting import Pivoting
-from cohercast.reconciliation.batch.rules import Method, Options, Rule, blocks
+from cohercast.reconciliation.batch.rules import Method, MethodOptions, Rule, blocks
 from cohercast.reconciliation.covariance import Covariance, sample_covariance, shrinkage_intensity, shrunk, unshrunk
 from cohercast.reconciliation.projection import Projection, independent
 from cohercast.reconciliation.residuals import Residuals
@@ -23,7 +23,7 @@ _MISSED = 1e-8  # of the largest value: by more than this, a fixed or bounded no
 class LeastSquares(Method):
     projects = True
 
-    def __init__(self, name: str, hierarchy: Hierarchy, options: Options) -> None:
+    def __init__(self, name: str, hierarchy: Hierarchy, options: MethodOptions) -> None:
         super().__init__(name, hierarchy, options)
         self.pinned = independent(hierarchy, options.fixed)
         is_bounded = options.nonnegative or options.bounds is not None
@@ -61,7 +61,7 @@ class Structural(LeastSquares):
     """W needs no data."""
 
     def __init__(
-        self, covariance: Callable[[Hierarchy], Covariance], name: str, hierarchy: Hierarchy, options: Options
+        self, covariance: Callable[[Hierarchy], Covariance], name: str, hierarchy: Hierarchy, options: MethodOptions
     ) -> None:
         super().__init__(name, hierarchy, options)
         self.covariance = covariance(hierarchy)
@@ -70,18 +70,22 @@ class Structural(LeastSquares):
         return Projected(self, residuals, self.covariance, absent)
 
 
-class Given(Structural):
+class GivenCovariance(Structural):
     """W is the user's. Without residuals, it is taken for the errors' covariance."""
 
     def rule(self, residuals: Residuals | None, absent: Flags | None) -> "Projected":
-        return (Trusted if residuals is None else Projected)(self, residuals, self.covariance, absent)
+        return (ProjectedGaussian if residuals is None else Projected)(self, residuals, self.covariance, absent)
 
 
 class Estimated(LeastSquares):
     inputs = ("residuals",)
 
     def __init__(
-        self, estimate: Callable[[Hierarchy, Residuals], Covariance], name: str, hierarchy: Hierarchy, options: Options
+        self,
+        estimate: Callable[[Hierarchy, Residuals], Covariance],
+        name: str,
+        hierarchy: Hierarchy,
+        options: MethodOptions,
     ) -> None:
         super().__init__(name, hierarchy, options)
         self._estimate = estimate
@@ -178,7 +182,7 @@ class Projected(Rule):
         return leaves
 
 
-class Trusted(Projected):
+class ProjectedGaussian(Projected):
     """The base forecasts' errors are Gaussian with covariance W."""
 
     has_errors = True

@@ -11,12 +11,12 @@ from cohercast.hierarchy.core import Hierarchy, require_hierarchy, require_nonne
 from cohercast.hierarchy.structure import Name
 from cohercast.reconciliation import covariance
 from cohercast.reconciliation.batch.bounds import checked_bounds
-from cohercast.reconciliation.batch.least_squares import Estimated, Given, Shrunk, Structural, Unshrunk
+from cohercast.reconciliation.batch.least_squares import Estimated, GivenCovariance, Shrunk, Structural, Unshrunk
 from cohercast.reconciliation.batch.proportions import RULES, Split
-from cohercast.reconciliation.batch.rules import BottomUp, Method, Options
+from cohercast.reconciliation.batch.rules import BottomUp, Method, MethodOptions
 from cohercast.reconciliation.projection import fixed_positions
 
-METHODS: dict[str, Callable[[str, Hierarchy, Options], Method]] = {
+METHODS: dict[str, Callable[[str, Hierarchy, MethodOptions], Method]] = {
     "bottom_up": BottomUp,
     "top_down": Split,
     "middle_out": Split,
@@ -44,12 +44,14 @@ def choose(
     if isinstance(method, str):
         name, set_up = method, METHODS[one_of("method", method, METHODS)]
     else:
-        name, set_up = "covariance", partial(Given, partial(covariance.from_matrix, method))
+        name, set_up = "covariance", partial(GivenCovariance, partial(covariance.from_matrix, method))
     if (level is None) == (name == "middle_out"):
         raise ValueError(f"level= goes with middle_out and no other method; it is one of {list(hierarchy.levels)}")
     if nonnegative:
         require_nonnegative_weights(hierarchy)
     one_of("proportions", proportions, RULES)
     limits = None if bounds is None else checked_bounds(bounds, hierarchy)
-    options = Options(bool(center), bool(nonnegative), fixed_positions(fixed, hierarchy), proportions, level, limits)
+    options = MethodOptions(
+        bool(center), bool(nonnegative), fixed_positions(fixed, hierarchy), proportions, level, limits
+    )
     return set_up(name, hierarchy, options)

@@ -42,7 +42,7 @@ class Pinning:
             self.pattern = pattern, sparse_rows(ordered), sparse_rows(ordered.T.tocsr())
 
 
-class Batch:
+class PinnedRows:
     """Solves the same rows again and again. Only sparse factors are made anew, one in each vector lane.
 
     For W = D, a pin is a forecast at its target with no variance. Otherwise the forecasts are first moved by F't,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cohercast._checks import Floats
 from cohercast.reconciliation.absent import Flags
 from cohercast.reconciliation.batch.bounds import Bounds
-from cohercast.reconciliation.batch.pins import Batch, Pinning
+from cohercast.reconciliation.batch.pins import PinnedRows, Pinning
 from cohercast.reconciliation.projection import Projection
 
 Sides: TypeAlias = NDArray[np.int8]  # -1 at the lower bound, 1 at the upper, and 0 if free
@@ -65,7 +65,7 @@ class Pivoting:
 
     def _pivot(self, base: Floats, sides: Sides, tolerance: Floats, result: Floats, rough: int) -> Flags:
         """Fills the rows of `result` that reach their optimum, and returns the others."""
-        rows, stuck, batch = np.arange(len(base)), np.ones(len(base), bool), Batch(self._pinning, len(base))
+        rows, stuck, batch = np.arange(len(base)), np.ones(len(base), bool), PinnedRows(self._pinning, len(base))
         fewest, patience = np.full(len(base), base.shape[1] + 1), np.full(len(base), _PATIENCE)
         rough *= batch.iterates
         while len(rows):
@@ -99,7 +99,7 @@ class Pivoting:
         room = sign * (start - limits) * exists
         size = np.max(-room / scale, axis=(0, 2), keepdims=True)
         slack = np.maximum(room, 0) + size * scale
-        force, rows, batch = size**2 / slack, np.arange(len(base)), Batch(self._pinning, len(base))
+        force, rows, batch = size**2 / slack, np.arange(len(base)), PinnedRows(self._pinning, len(base))
         pins, step = np.tile(exists.any(axis=0), (len(base), 1)), np.zeros(size.shape)
         pins[:, self._fixed] = True
         for _ in range(_INTERIOR_STEPS):

@@ -13,7 +13,7 @@ from cohercast._checks import Floats, Integers, as_floats
 from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.hierarchy.structure import Name
 from cohercast.reconciliation.absent import Flags
-from cohercast.reconciliation.batch.rules import Method, Options, Rule, SingleLevel
+from cohercast.reconciliation.batch.rules import Method, MethodOptions, Rule, SingleLevel
 from cohercast.reconciliation.residuals import Residuals, refuse_values
 
 RULES = ("forecast_proportions", "average_proportions", "proportions_of_averages")
@@ -49,7 +49,7 @@ class ShareSums(NamedTuple):
 class Split(Method):
     """Works on sums: a node that is a mean of its leaves is scaled to their sum first."""
 
-    def __init__(self, name: str, hierarchy: Hierarchy, options: Options) -> None:
+    def __init__(self, name: str, hierarchy: Hierarchy, options: MethodOptions) -> None:
         super().__init__(name, hierarchy, options)
         summing = hierarchy.summing_matrix
         self._sizes: Integers = np.diff(summing.indptr)
@@ -229,13 +229,13 @@ class ForecastShares(SingleLevel):
 
 
 class FixedShares(SingleLevel):
-    """Splits each anchor by shares from the history, from which the leaves strayed by `strays`."""
+    """Splits each anchor by shares from the history, from which the leaves differed by `deviations`."""
 
     method: Split
 
-    def __init__(self, method: Split, residuals: Residuals | None, shares: Floats, strays: Floats | None) -> None:
+    def __init__(self, method: Split, residuals: Residuals | None, shares: Floats, deviations: Floats | None) -> None:
         super().__init__(method, residuals)
-        self._weights, self._strays = shares * method.to_sum[method.anchor_of], strays
+        self._weights, self._deviations = shares * method.to_sum[method.anchor_of], deviations
 
     def leaves(self, base: Floats) -> Floats:
         return np.asarray(base.take(self.method.anchor_of, axis=1) * self._weights)
@@ -248,28 +248,29 @@ class FixedShares(SingleLevel):
         return np.asarray(top * self.hierarchy.aggregate(self.bounded(self._weights)))
 
     def past_errors(self, residuals: Residuals) -> Floats:
-        """A leaf's share of its anchor's error, plus how far it strays. The newest rows of both go together."""
-        lasting, fresh, counts = self._split_strays
+        """A leaf's share of its anchor's error, plus its deviation. The newest rows of both go together."""
+        lasting, fresh, counts = self._split_deviations
         ages = np.arange(len(residuals.rows))[::-1, None] % counts
         return self.leaves(residuals.rows) + lasting + np.take_along_axis(fresh, ages, axis=0)
 
     def lasting_error(self) -> Floats:
-        return self.hierarchy.aggregate(self._split_strays[0])
+        return self.hierarchy.aggregate(self._split_deviations[0])
 
     @cached_property
-    def _split_strays(self) -> tuple[Floats, Floats, Integers]:
-        """What lasts of the newest stray; what was new in each, newest first; and each leaf's number of those.
+    def _split_deviations(self) -> tuple[Floats, Floats, Integers]:
+        """What lasts of the newest deviation; what was new in each, newest first; and each leaf's number of those.
 
         Shares drift, so a leaf that is far from its share now will be so again. One persistence serves all leaves,
-        which keeps their strays adding up to 0.
+        which keeps their deviations adding up to 0.
         """
-        assert self._strays is not None
+        assert self._deviations is not None
         assert self.residuals is not None
-        known, steps = ~np.isnan(self._strays), self.residuals.steps
+        known, steps = ~np.isnan(self._deviations), self.residuals.steps
         ranked, counts = np.argsort(known, axis=0, kind="stable")[::-1], known.sum(axis=0)
-        strays = np.nan_to_num(np.take_along_axis(self._strays, ranked, axis=0), copy=False)
-        power, products = np.einsum("tj,tj->j", strays, strays), np.einsum("tj,tj->j", strays[:-steps], strays[steps:])
+        deviations = np.nan_to_num(np.take_along_axis(self._deviations, ranked, axis=0), copy=False)
+        power = np.einsum("tj,tj->j", deviations, deviations)
+        products = np.einsum("tj,tj->j", deviations[:-steps], deviations[steps:])
         persistence = max((products[power > 0] / power[power > 0]).mean(), 0) if power.any() else 0
-        lasting = persistence * strays[0]
-        strays[:-steps] -= persistence * strays[steps:]
-        return lasting, strays, np.where(counts > 2 * steps, counts - steps, counts)
+        lasting = persistence * deviations[0]
+        deviations[:-steps] -= persistence * deviations[steps:]
+        return lasting, deviations, np.where(counts > 2 * steps, counts - steps, counts)

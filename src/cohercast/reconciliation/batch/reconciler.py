@@ -12,7 +12,7 @@ from cohercast._checks import Floats, as_floats
 from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.hierarchy.structure import Name
 from cohercast.reconciliation.absent import Flags, patterns
-from cohercast.reconciliation.batch.forecast import BatchForecast, Part
+from cohercast.reconciliation.batch.forecast import BatchForecast, MissingPattern
 from cohercast.reconciliation.batch.methods import choose
 from cohercast.reconciliation.batch.rules import Method, Rule, blocks
 from cohercast.reconciliation.residuals import LARGEST_VALUE, Residuals, checked_residuals, place, refuse_values
@@ -57,7 +57,7 @@ class BatchReconciler:
             before = "".join(f", and the one before it the residuals' {count} horizons" for count in self.horizons)
             raise ValueError(f"base has shape {values.shape}, but its last axis must hold the {nodes} nodes{before}")
         rows = values.reshape(-1, len(self.rules), nodes)
-        parts = [Part(slice(None), j, None) for j in range(len(self.rules))]
+        parts = [MissingPattern(slice(None), j, None) for j in range(len(self.rules))]
         if not np.vdot(values, values) <= LARGEST_VALUE**2:
             parts = self._by_gaps(values) or parts
             rows = np.where(np.isnan(rows), 0, rows)
@@ -76,7 +76,7 @@ class BatchReconciler:
         horizons = "".join(f", {count} horizons" for count in self.horizons)
         return f"BatchReconciler({self.hierarchy}, {self.method!r}{shrinkage}{horizons})"
 
-    def _by_gaps(self, values: Floats) -> list[Part]:
+    def _by_gaps(self, values: Floats) -> list[MissingPattern]:
         """The rows of each horizon that lack the same forecasts; none if gaps do not change the method's rule."""
         refuse_values("base", values, self.hierarchy, allow_gaps=True)
         absent = np.isnan(values).reshape(-1, values.shape[-1])
@@ -90,7 +90,7 @@ class BatchReconciler:
         for j in range(len(self.rules)):
             own = absent[j :: len(self.rules)]
             groups = [(rows, own[rows[0]] if own[rows[0]].any() else None) for rows in patterns(own)]
-            parts += [Part(rows if len(groups) > 1 else slice(None), j, gaps) for rows, gaps in groups]
+            parts += [MissingPattern(rows if len(groups) > 1 else slice(None), j, gaps) for rows, gaps in groups]
         return parts
 
     def _fitted(self, rows: Floats, history: Any, steps: int = 1) -> Rule:

@@ -25,7 +25,7 @@ def blocks(rows: int, width: int, fewest: int = 64) -> list[slice]:
     return [slice(first, first + step) for first in range(0, rows, step)]
 
 
-class Options(NamedTuple):
+class MethodOptions(NamedTuple):
     center: bool
     nonnegative: bool
     fixed: Integers
@@ -52,7 +52,7 @@ class Method(ABC):
     projects = False
     uses_correlations = False
 
-    def __init__(self, name: str, hierarchy: Hierarchy, options: Options) -> None:
+    def __init__(self, name: str, hierarchy: Hierarchy, options: MethodOptions) -> None:
         self.name, self.hierarchy, self.options = name, hierarchy, options
         if not self.projects and (len(options.fixed) or options.bounds is not None):
             held = "fixed" if len(options.fixed) else "within bounds"
@@ -154,7 +154,7 @@ class SingleLevel(Rule):
 
 
 class BottomUp(Method):
-    def __init__(self, name: str, hierarchy: Hierarchy, options: Options) -> None:
+    def __init__(self, name: str, hierarchy: Hierarchy, options: MethodOptions) -> None:
         super().__init__(name, hierarchy, options)
         self.reads = hierarchy.leaf_positions
 

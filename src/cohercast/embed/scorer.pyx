@@ -1,6 +1,6 @@
 """C-level scoring. scorer.pxd is the interface."""
 
-from cohercast._kernels.spectra_types cimport Job, Scratch, Source, SpectraKernel
+from cohercast._kernels.spectra_types cimport InputArray, Job, Scratch, SpectraKernel
 from cohercast._kernels.platform.threads cimport claim, release
 from cohercast._kernels.welch cimport Driver
 
@@ -15,7 +15,7 @@ cdef struct Route:
     const SpectraKernel* kernel
     Job* job
     Scratch* scratch
-    Source* forecast
+    InputArray* forecast
 
 
 cdef struct State:

@@ -1,6 +1,6 @@
 """Everything that is measured on a batch of instances, before any of it is summed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ from cohercast._checks import Floats, as_floats
 from cohercast.evaluation.metrics import QuantileLosses, quantile_losses
 from cohercast.predictability import jobs
 from cohercast.predictability.grid import Grid, make_grid
-from cohercast.predictability.reference import Errors, measure_errors
+from cohercast.predictability.reference import Errors, error_rows
 from cohercast.predictability.results import Scores
 from cohercast.predictability.scoring import score_on
 
@@ -51,8 +51,12 @@ def measure(
     difficulty: OwnDifficulty | None = None,
     workers: int = 1,
     lead: int = 0,
+    longer: Iterable[Floats] | None = None,
 ) -> Instances:
-    """For arrays with time last. The first `lead` steps of the future were not forecast, and are NaN."""
+    """For arrays with time last. The first `lead` steps of the future were not forecast, and are NaN.
+
+    `longer` gives more of the histories than the spectra need, for one run of instances after another.
+    """
     ahead = {name: values[..., lead:] for name, values in forecasts.items()}
     scores = score_on(grid, history, actual[..., lead:], ahead, -1, workers).flattened()
     differenced = scores.adjusted_share
@@ -62,13 +66,19 @@ def measure(
     for name, bounds in quantiles.items():
         jobs.refuse_overflow({f"the {level:g} quantile of {name!r}": values for level, values in bounds.items()})
     losses = {name: quantile_losses(actual, forecasts[name], bounds) for name, bounds in quantiles.items()}
-    own = None if difficulty is None else _own_difficulty(difficulty, history, actual)
-    horizon = actual.shape[-1]
-    if grid.difference:
-        history, actual, *steps = (np.diff(np.asarray(v, float)) for v in (history, actual, *forecasts.values()))
-        forecasts = dict(zip(forecasts, steps, strict=True))
-    errors = measure_errors(history, actual, forecasts, season, workers)
-    return Instances(scores, differenced, horizon, errors, losses, tuple(next(iter(quantiles.values()), ())), own)
+    errors, owns, done = [], [], 0
+    for past in [history] if longer is None else longer:
+        run = slice(done, done + len(past))
+        future, predicted, done = actual[run], {name: values[run] for name, values in forecasts.items()}, run.stop
+        if difficulty is not None:
+            owns.append(_own_difficulty(difficulty, past, future))
+        if grid.difference:
+            past, future, *steps = (np.diff(np.asarray(v, float)) for v in (past, future, *predicted.values()))
+            predicted = dict(zip(forecasts, steps, strict=True))
+        errors.append(error_rows(past, future, predicted, season, workers))
+    horizon, levels = actual.shape[-1], tuple(next(iter(quantiles.values()), ()))
+    measured, own = Errors(np.hstack(errors), horizon - grid.difference), np.hstack(owns) if owns else None
+    return Instances(scores, differenced, horizon, measured, losses, levels, own)
 
 
 def _differenced_grid(grid: Grid) -> Grid:

@@ -47,22 +47,32 @@ class Tally:
 
 def numbered(*keys: Integers) -> tuple[Integers, int]:
     """Each row's number among the distinct combinations of the keys, in their sorted order, and how many there are."""
-    numbers, count = _numbered(keys[0])
+    most = 8 * len(keys[0])  # values that a table of those that occur may have
+    numbers, count = _compact(keys[0], most)
     for key in keys[1:]:
-        own, distinct = _numbered(key)
-        if distinct > 1:
-            numbers, count = _numbered(numbers * distinct + own)
-    return numbers, count
+        own, span = _compact(key, most)
+        if count * span > most:
+            (numbers, count), (own, span) = _ranked(numbers, count), _ranked(own, span)
+        numbers *= span
+        numbers += own
+        numbers, count = (numbers, count * span) if count * span <= most else _compact(numbers, most)
+    return _ranked(numbers, count)
 
 
-def _numbered(key: Integers) -> tuple[Integers, int]:
-    least, most = (int(key.min()), int(key.max())) if len(key) else (0, -1)
-    if most - least > 8 * len(key):
-        distinct, numbers = np.unique(key, return_inverse=True)
-        return numbers, len(distinct)
-    occurs, shifted = np.zeros(most - least + 1, bool), key - least
-    occurs[shifted] = True
-    return (np.cumsum(occurs) - 1)[shifted], int(np.count_nonzero(occurs))
+def _compact(key: Integers, most: int) -> tuple[Integers, int]:
+    """New numbers from 0 in the same order, and a bound on them that is within `most`."""
+    least, greatest = (int(key.min()), int(key.max())) if len(key) else (0, -1)
+    if greatest - least < most:
+        return np.subtract(key, least, dtype=np.intp), greatest - least + 1
+    distinct, numbers = np.unique(key, return_inverse=True)
+    return numbers, len(distinct)
+
+
+def _ranked(numbers: Integers, bound: int) -> tuple[Integers, int]:
+    occurs = np.zeros(bound, bool)
+    occurs[numbers] = True
+    count = int(np.count_nonzero(occurs))
+    return numbers if count == bound else (np.cumsum(occurs) - 1)[numbers], count
 
 
 def combined(parts: Sequence[Tally], most_cells: int = 0, width: int = 1, groups: int = 0) -> Tally:

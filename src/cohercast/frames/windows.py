@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import pairwise
 from operator import add
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cohercast._checks import Floats, Integers
+from cohercast._checks import Floats, Integers, whole_number
 from cohercast._forks import cached_property
 from cohercast.evaluation.instances import OwnDifficulty, measure
 from cohercast.evaluation.summary import Summary
@@ -27,6 +28,7 @@ from cohercast.predictability.scoring import score_on
 
 _CHUNK = 2**16  # instances whose rows of scores are made at a time
 _BATCH_VALUES, _CACHED_VALUES = 2**21, 2**17  # a batch of a summary has a fixed cost to repay, unlike one of scores
+_SUMMED_VALUES = 32  # of an instance, and of each model's forecast of it, roughly
 
 
 class InstanceBatch(NamedTuple):
@@ -79,26 +81,48 @@ class Windows:
     def chunks(self) -> Iterator[Integers]:
         return (np.arange(first, min(first + _CHUNK, len(self))) for first in range(0, len(self), _CHUNK))
 
-    def batches(self, chunk: Integers, longest_history: int = 0, for_scores: bool = False) -> Iterator[InstanceBatch]:
-        """Histories are as long as the horizon or longer, with NaN before a series starts."""
+    def batches(self, chunk: Integers, for_scores: bool = False) -> Iterator[InstanceBatch]:
+        """Histories are as long as what was forecast. In a batch, those with the least behind them come first."""
         leads, horizons = self.leads[chunk], self.horizons[chunk]
-        available = self.places[chunk] + 1 - self.starts[self.series[chunk]]
-        rounded = 2 ** np.ceil(np.log2(np.maximum(available, 32))).astype(np.intp)  # so that there are few shapes
-        lengths = np.maximum(np.minimum(rounded, longest_history), horizons - leads)
-        shape, count = numbered(horizons, leads, lengths)
-        for alike in np.split(np.argsort(shape, kind="stable"), np.cumsum(np.bincount(shape))[: count - 1]):
-            lead, horizon, length = (int(values[alike[0]]) for values in (leads, horizons, lengths))
-            size = max(8, (_CACHED_VALUES if for_scores else _BATCH_VALUES) // (length + horizon))
-            for part in np.array_split(alike, -(-len(alike) // size)):
-                at, quantiles = chunk[part], {} if for_scores else self.quantiles
+        shape, count = numbered(horizons, leads)
+        order = np.argsort(shape if for_scores else numbered(shape, self._fitted_lengths(chunk))[0], kind="stable")
+        for alike in np.split(order, np.cumsum(np.bincount(shape))[: count - 1]):
+            lead, horizon = int(leads[alike[0]]), int(horizons[alike[0]])
+            width, summed_width = 2 * horizon - lead, _SUMMED_VALUES * (1 + len(self.forecasts))
+            size = max(8, _CACHED_VALUES // width if for_scores else _BATCH_VALUES // (width + summed_width))
+            for at in np.array_split(chunk[alike], -(-len(alike) // size)):
+                quantiles = {} if for_scores else self.quantiles
                 yield InstanceBatch(
                     at,
-                    panel.histories(self.values, self.places[at], available[part], length),
+                    self._histories(at, horizon - lead),
                     self.actual(at, horizon),
                     {name: cut(at, horizon) for name, cut in self.forecasts.items()},
                     {name: {q: cut(at, horizon) for q, cut in cuts.items()} for name, cuts in quantiles.items()},
                     lead,
                 )
+
+    def _available(self, at: Integers) -> Integers:
+        return np.asarray(self.places[at] + 1 - self.starts[self.series[at]])
+
+    def _histories(self, at: Integers, length: int) -> Floats:
+        """With NaN before a series starts."""
+        return panel.histories(self.values, self.places[at], self._available(at), length)
+
+    def _fitted_lengths(self, at: Integers) -> Integers:
+        """Of the histories that the reference error reads, rounded up to 3 bits so that there are few shapes."""
+        available = np.maximum(self._available(at), 32)
+        step = 1 << (np.frexp(available)[1].astype(np.intp) - 3)
+        rounded = np.minimum(-(-available // step) * step, self.longest_history)
+        return np.asarray(np.maximum(rounded, self.horizons[at] - self.leads[at]))
+
+    def _fitted_histories(self, at: Integers, workers: int) -> Iterator[Floats]:
+        """For one run of a batch's instances after another, each small enough to stay in cache."""
+        lengths = self._fitted_lengths(at)
+        for start, stop in pairwise([0, *(1 + np.flatnonzero(np.diff(lengths))), len(at)]):
+            length = int(lengths[start])
+            size = 8 * workers * max(1, _CACHED_VALUES // (4 * length))
+            for first in range(start, stop, size):
+                yield self._histories(at[first : min(first + size, stop)], length)
 
     @cached_property
     def scales(self) -> Floats:
@@ -115,17 +139,18 @@ class Windows:
         """Of `chunks()`, which the caller may watch go by. `options` are those of `score`."""
         settings = {**Summary(1, strata, difficulty, self.season).settings, "dated": self._dated}
         own, numbers = difficulty if callable(difficulty) else None, np.array(list(map(series_number, self.labels)))
+        workers = whole_number("workers", options.get("workers", 1), most=256)
 
         def sums_of(batch: InstanceBatch) -> Sums:
             at, history, actual, forecasts, quantiles, lead = batch
-            grid, workers = self._grid(actual.shape[1] - lead, options), options.get("workers", 1)
-            instances = measure(history, actual, forecasts, quantiles, grid, self.season, own, workers, lead)
+            grid, fitted = self._grid(actual.shape[1] - lead, options), self._fitted_histories(at, workers)
+            instances = measure(history, actual, forecasts, quantiles, grid, self.season, own, workers, lead, fitted)
             if instances.errors is not None and not grid.difference:
                 instances.errors.absolute_scale, instances.errors.squared_scale = self.scales[:, at]
             windows = np.maximum(self.cutoffs[at], 0)
             return summed(instances, settings, windows, numbers[self.series[at]], self._stamps(windows))
 
-        sums = reduce(add, (sums_of(batch) for chunk in chunks for batch in self.batches(chunk, self.longest_history)))
+        sums = reduce(add, (sums_of(batch) for chunk in chunks for batch in self.batches(chunk)))
         if not sums.means.count("scored"):
             raise ValueError(f"{self.source} has no window with a known actual value, so nothing can be scored")
         names = dict(zip(numbers.tolist(), self.labels, strict=True))

@@ -13,7 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from cohercast._files import replacing
-from cohercast.frames.columns import CUTOFF, ID, TIME, Frame, require_one_kind
+from cohercast.frames.columns import CUTOFF, ID, TIME, Frame, encode, require_one_kind
 from cohercast.io.reading import PARQUET
 
 _FORMULA = r"^[=+\-@\t\r]"
@@ -49,7 +49,18 @@ def _write_csv(table: pa.Table, file: BinaryIO) -> None:
     csv.writer(header := io.StringIO(), lineterminator="\n").writerow(table.column_names)
     file.write(header.getvalue().encode())
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
-    pyarrow.csv.write_csv(table, file, options)
+    columns = (
+        table.columns if quoted else list(map(_with_times_spelled, table.columns))
+    )  # as text, they would be quoted
+    pyarrow.csv.write_csv(pa.table(columns, names=table.column_names), file, options)
+
+
+def _with_times_spelled(column: Any) -> Any:
+    """Spelling a time is slow, and most are repeated."""
+    if not pa.types.is_timestamp(column.type):
+        return column
+    codes, distinct = encode(column)
+    return pa.DictionaryArray.from_arrays(codes, distinct.cast(pa.string()))
 
 
 def _after_earlier_rows(table: pa.Table, path: Path, is_parquet: bool) -> pa.Table:

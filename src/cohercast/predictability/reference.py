@@ -29,7 +29,8 @@ class Errors:
         MSE and MAE over the whole horizon, and then over steps 1, 2, 3-4, 5-8 and so on.
     """
 
-    def __init__(self, rows: Floats, octaves: int) -> None:
+    def __init__(self, rows: Floats, horizon: int) -> None:
+        octaves = len(octave_starts(max(horizon, 1)))
         self.reference: Floats = np.cbrt(rows[:3]).prod(axis=0)
         self.absolute_scale, self.squared_scale, self.history_variance, self.since_gap = rows[3:7]
         self.known, self.size, self.variance = rows[7:_FIELDS]
@@ -46,6 +47,13 @@ def measure_errors(
     history: NDArray[Any], actual: NDArray[Any], forecasts: Mapping[str, NDArray[Any]], season: int, workers: int = 1
 ) -> Errors:
     """For arrays with time last. The instances are flattened."""
+    return Errors(error_rows(history, actual, forecasts, season, workers), actual.shape[-1])
+
+
+def error_rows(
+    history: NDArray[Any], actual: NDArray[Any], forecasts: Mapping[str, NDArray[Any]], season: int, workers: int
+) -> Floats:
+    """What `Errors` is made of, with one column an instance."""
     past, future, *models = (
         values if values.shape[-1] else np.full((*values.shape[:-1], 1), np.nan)
         for values in (history, actual, *forecasts.values())
@@ -58,7 +66,7 @@ def measure_errors(
     settings = jobs.ReferenceSettings(length, segment, order, season, octaves)
     if jobs.run("errors", settings, past, future, models, rows, workers):
         raise jobs.overflow_error({"history": history, "actual": actual} | jobs.labelled(forecasts))
-    return Errors(rows.reshape(len(rows), -1), octaves)
+    return rows.reshape(len(rows), -1)
 
 
 def reference_error(

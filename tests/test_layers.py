@@ -33,7 +33,7 @@ def imports(folder):
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_a_layer_imports_only_those_below(layer):
-    allowed = MAY_IMPORT[layer] | {layer, "_checks", "_files", "_forks", "_tables"}
+    allowed = MAY_IMPORT[layer] | {layer, "_checks", "_files", "_forks", "_lazy", "_tables"}
     assert [pair for pair in imports(layer) if pair[1].split(".")[0] not in allowed] == []
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.intp]
 
+LARGEST_VALUE = 1e60  # that is reconciled; as in the tick kernel, where fourth powers must not overflow
 DENSE_LIMIT = 2**30  # bytes in any one matrix that grows with the square of the problem
 
 

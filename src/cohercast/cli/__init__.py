@@ -1,5 +1,7 @@
 """The `cohercast` command: argument parsing and printing."""
 
+import atexit
+import gc
 import sys
 
 from cohercast._tables import optional
@@ -10,6 +12,9 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 def main(arguments: list[str] | None = None) -> int:
     """A user's mistake is one line on standard error."""
+    if arguments is None:  # the process is ours, and looking for cycles among its modules took a third of a small job
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         click = optional("click", "cli")
         from cohercast.cli.commands import cli

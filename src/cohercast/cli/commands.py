@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,6 @@ from cohercast._files import replacing
 from cohercast.cli import PIPE_CLOSED
 from cohercast.evaluation.metrics import METRICS
 from cohercast.predictability.bands import BandsLike
-from cohercast.reconciliation.batch.methods import METHODS
-from cohercast.reconciliation.batch.proportions import RULES
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TABLE = click.Path(exists=True, allow_dash=True, path_type=Path)  # or a folder of Parquet files
@@ -72,11 +71,22 @@ def _bands(_context: object, _option: object, value: str) -> BandsLike:
     return cc.Bands.from_periods(numbers) if kind else numbers
 
 
-def _blocks(_context: object, _option: object, value: str | None) -> cc.Hierarchy | None:
+def _blocks(_context: object, _option: object, value: str | None) -> "cc.Hierarchy | None":
     if value is None:
         return None
     how, _, lengths = value.rpartition(":")
     return cc.Hierarchy.temporal([click.INT(length) for length in lengths.split(",")], how or "sum")
+
+
+class _BatchChoice(click.Choice[str]):
+    """Names from the table of batch methods, which is slow to import and so is read only when they are wanted."""
+
+    def __init__(self, names: Callable[[Any], tuple[str, ...]]) -> None:
+        self._names, self.case_sensitive = names, True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self._names(import_module("cohercast.reconciliation.batch.methods"))
 
 
 class _Commands(click.Group):
@@ -108,7 +118,7 @@ def cli(context: click.Context) -> None:
 )
 @click.option("--blocks", callback=_blocks, help="Of time, for a table with a node column: 24,6,1 or mean:24,6,1.")
 @click.option("--output", "-o", type=_OUTPUT, help="CSV or Parquet, by its ending. [default: CSV on standard output]")
-@click.option("--method", type=click.Choice(["online", *METHODS]), default="online")
+@click.option("--method", type=_BatchChoice(lambda methods: ("online", *methods.METHODS)), default="online")
 @click.option(
     "--level", "levels", type=float, multiple=True, help="Of an interval, in percent; repeatable. [default: 80 and 95]"
 )
@@ -132,7 +142,7 @@ def cli(context: click.Context) -> None:
 @click.option("--regressor", "regressors", multiple=True, help="Online: a column that all series share; repeatable.")
 @click.option("--fitted", type=_TABLE, help="A table of unique_id, ds, y and each model's fitted values.")
 @click.option("--freq", help="The step of time, such as 15min, D, B or MS. [default: as the times show]")
-@click.option("--proportions", type=click.Choice(RULES), help="For top_down and middle_out.")
+@click.option("--proportions", type=_BatchChoice(lambda methods: methods.RULES), help="For top_down and middle_out.")
 @click.option("--middle-level", help="The level that middle_out keeps.")
 @_file_options
 def reconcile(**options: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -13,15 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from cohercast._checks import Floats, Integers, as_floats
+from cohercast._checks import LARGEST_VALUE, Floats, Integers, as_floats
 from cohercast.frames import dates, roles
 from cohercast.frames.roles import CUTOFF as CUTOFF
 from cohercast.frames.roles import ID as ID
 from cohercast.frames.roles import TARGET as TARGET
 from cohercast.frames.roles import TIME as TIME
 from cohercast.frames.roles import Roles
-from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.residuals import LARGEST_VALUE
+
+if TYPE_CHECKING:
+    from cohercast.hierarchy import Hierarchy
 
 BLOCK = "temporal_id"  # hierarchicalforecast's name for a node of time
 _SAMPLE = 500  # cells of text that show what a column holds
@@ -205,7 +206,7 @@ class Frame:
             ) from None
         return Times(coded, stamps.to_numpy(), ZONED if getattr(kind, "tz", None) else LOCAL, place)
 
-    def nodes(self, hierarchy: Hierarchy, require: Iterable[Any]) -> Integers:
+    def nodes(self, hierarchy: "Hierarchy", require: Iterable[Any]) -> Integers:
         """Each row's position among the hierarchy's nodes."""
         ids, position = self.coded(ID), {str(node): i for i, node in enumerate(hierarchy.nodes)}
         names = [str(name) for name in ids.distinct.to_pylist()]

@@ -1,6 +1,6 @@
 """A `Hierarchy` from Nixtla's `S_df` and `tags`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,9 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
 
-from cohercast.frames import keyed, roles
+from cohercast.frames import roles
 from cohercast.frames.columns import BLOCK, ID, TIME, Frame
+from cohercast.frames.keyed import MARKS, Keys, node_names
 from cohercast.hierarchy import Hierarchy
 from cohercast.hierarchy.structure import Structure
 
@@ -42,7 +43,7 @@ def hierarchy(S_df: Any, tags: Tags = None) -> Hierarchy:
     if frame.pandas and frame.pandas.keys and TIME in frame.names:
         if tags is not None:
             raise ValueError("the index of S_df gives the levels; leave tags out")
-        return keyed.hierarchy(frame.pandas.keys, frame.pandas.nodes)
+        return of_keys(frame.pandas.keys, frame.pandas.nodes)
     key = BLOCK if BLOCK in frame.names else ID
     coded = frame.coded(key)
     frame.refuse_repeats(coded.codes.astype(np.intp), len(coded.distinct), [key])
@@ -114,3 +115,28 @@ def same_sums(first: Hierarchy, second: Hierarchy) -> bool:
         for h in (first, second)
     )
     return bool((one != other).nnz == 0)
+
+
+def of_keys(columns: Sequence[Any], nodes: Sequence[Keys]) -> Hierarchy:
+    """Each node with marks is the sum of the leaves that share its other keys. Without any, the keys nest."""
+    kept = [tuple(i for i, key in enumerate(keys) if key not in MARKS) for keys in nodes]
+    leaves = [row for row, own in enumerate(kept) if len(own) == len(columns)]
+    sums = sorted((row for row, own in enumerate(kept) if len(own) < len(columns)), key=lambda row: len(kept[row]))
+    labels = list(map(str, columns))
+    if not sums:
+        table = dict(zip(labels, zip(*nodes, strict=True), strict=True))
+        return Hierarchy.from_keys(table, [labels[: i + 1] for i in range(len(labels))])
+    place = {nodes[row]: i for i, row in enumerate(sums)}
+    patterns = {tuple(key if key in MARKS else None for key in nodes[row]) for row in sums}
+    pairs = [
+        (place[above], j)
+        for j, row in enumerate(leaves)
+        for pattern in patterns
+        if (above := tuple(mark or key for mark, key in zip(pattern, nodes[row], strict=True))) in place
+    ]
+    if not pairs:
+        raise ValueError(f"every row has {MARKS[0]!r} or {MARKS[1]!r} among its keys, so there are no leaves")
+    matrix = scipy.sparse.csr_array((np.ones(len(pairs)), tuple(zip(*pairs, strict=True))), (len(sums), len(leaves)))
+    names, order = node_names(columns, nodes), [*sums, *leaves]
+    levels = ["/".join(labels[i] for i in kept[row]) or "total" for row in order]
+    return Hierarchy.from_matrix(matrix, [names[row] for row in order], levels)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cohercast.frames import keyed
 from cohercast.frames.columns import ID, Frame
-from cohercast.frames.hierarchies import LEVEL, hierarchy
+from cohercast.frames.hierarchies import LEVEL, hierarchy, of_keys
 from cohercast.hierarchy import Hierarchy, files
 from cohercast.hierarchy.structure import unique_names
 from cohercast.io import keys, reading
@@ -29,7 +28,7 @@ def read(path: Path, dialect: reading.Dialect) -> Hierarchy:
     try:
         if frame is None:
             return _of_json(path)
-        return keyed.hierarchy(naming, keys.nodes(frame, naming)[0]) if naming else _of_edges(frame)
+        return of_keys(naming, keys.nodes(frame, naming)[0]) if naming else _of_edges(frame)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a hierarchy: {error}") from None
 

@@ -7,10 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cohercast import _kernels
-from cohercast._checks import Floats, Integers, first_index
+from cohercast._checks import LARGEST_VALUE, Floats, Integers, first_index
 from cohercast.hierarchy.core import Hierarchy, by_label
-
-LARGEST_VALUE = 1e60  # as in the tick kernel: fourth powers must not overflow
 
 
 class Residuals(NamedTuple):

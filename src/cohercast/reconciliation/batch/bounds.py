@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cohercast._checks import Floats, as_floats
+from cohercast._checks import LARGEST_VALUE, Floats, as_floats
 from cohercast.hierarchy.core import Hierarchy, by_label
-from cohercast.reconciliation.residuals import LARGEST_VALUE
 
 _ROUNDING = 1e-12
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cohercast._checks import Floats, as_floats
+from cohercast._checks import LARGEST_VALUE, Floats, as_floats
 from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.hierarchy.structure import Name
 from cohercast.reconciliation.absent import Flags, patterns
 from cohercast.reconciliation.batch.forecast import BatchForecast, MissingPattern
 from cohercast.reconciliation.batch.methods import choose
 from cohercast.reconciliation.batch.rules import Method, Rule, blocks
-from cohercast.reconciliation.residuals import LARGEST_VALUE, Residuals, checked_residuals, place, refuse_values
+from cohercast.reconciliation.residuals import Residuals, checked_residuals, place, refuse_values
 
 
 class BatchReconciler:

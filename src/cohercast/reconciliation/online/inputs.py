@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cohercast._checks import Floats, as_floats, first_index, real_number
+from cohercast._checks import LARGEST_VALUE, Floats, as_floats, first_index, real_number
 from cohercast._kernels.online.calibrators.readers import t4_quantile
 from cohercast.hierarchy.core import by_label
 from cohercast.reconciliation.online.model import Model
-from cohercast.reconciliation.residuals import LARGEST_VALUE
 
 
 def regressor_count(regressors: Any, many: bool) -> int:

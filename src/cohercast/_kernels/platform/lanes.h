@@ -6,6 +6,8 @@
 #include <stddef.h>
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define HELPER static inline __attribute__((always_inline))
@@ -144,7 +146,11 @@ HELPER void store_first(double *p, vec v, ptrdiff_t n) {
     for (int i = 0; i < LANES; i++)
         if (i < n) p[i] = lane(v, i);
 }
+#if defined(__aarch64__) && LANES == 2
+HELPER vec multiply_add(vec a, vec b, vec c) { return vfmaq_f64(c, a, b); }
+#else
 HELPER vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+#endif
 HELPER unsigned lanes_above(vec a, vec b) {
     return (lane(a, 0) > lane(b, 0)) | (lane(a, LANES - 1) > lane(b, LANES - 1)) << (LANES - 1);
 }
@@ -218,7 +224,7 @@ HELPER void prefetch(const void *p) {
     __asm__ volatile(""); /* or GCC deletes a loop that only prefetches */
 }
 
-/* Idle state decays into subnormal numbers, which x86 handles slowly: treat them as zero. */
+/* Idle state decays into subnormal numbers, which many processors handle slowly: treat them as zero. */
 #if defined(__x86_64__)
 HELPER unsigned flush_subnormals(void) {
     unsigned mode = _mm_getcsr();
@@ -226,6 +232,16 @@ HELPER unsigned flush_subnormals(void) {
     return mode;
 }
 HELPER void restore_subnormals(unsigned mode) { _mm_setcsr(mode); }
+#elif defined(__aarch64__)
+HELPER void restore_subnormals(unsigned mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"((unsigned long long)mode) : "memory");
+}
+HELPER unsigned flush_subnormals(void) {
+    unsigned long long mode; /* the upper half of the register is reserved, and 0 */
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    restore_subnormals(mode | 1 << 24); /* FPCR.FZ, for inputs and results alike */
+    return mode;
+}
 #else
 HELPER unsigned flush_subnormals(void) { return 0; }
 HELPER void restore_subnormals(unsigned mode) {}

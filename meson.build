@@ -1,6 +1,6 @@
 project(
   'cohercast', 'c', 'cython',
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'BSD-3-Clause',
   meson_version: '>=1.3',
   default_options: ['buildtype=release', 'c_std=gnu11'],
@@ -14,12 +14,11 @@ endif
 
 numpy_include = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
 checks = get_option('bounds_checks') ? 'True' : 'False'
-add_project_arguments(
-  '-3', '-I' + meson.project_source_root() / 'src',
+cython = meson.get_compiler('cython').cmd_array() + [
+  '-3', '--depfile', '--fast-fail', '-I' + meson.project_source_root() / 'src',
   '-Xboundscheck=' + checks, '-Xinitializedcheck=' + checks, '-Xwraparound=False', '-Xcdivision=True',
-  '-Xcpow=True', '-Xauto_pickle=False',
-  language: 'cython',
-)
+  '-Xcpow=True', '-Xauto_pickle=False', '-Xfreethreading_compatible=True',
+]
 add_project_arguments(
   '-I' + numpy_include, '-I' + meson.project_source_root() / 'src/cohercast/_kernels/include',
   '-I' + meson.project_source_root() / 'src/cohercast/_kernels/platform',
@@ -29,7 +28,8 @@ add_project_arguments(
 libraries = [dependency('threads'), cc.find_library('m', required: false)]
 
 instruction_sets = {'baseline': []}
-if host_machine.cpu_family() == 'x86_64'
+if host_machine.cpu_family() == 'x86_64' and not get_option('baseline_only')
+  add_project_arguments('-DCOHERCAST_AVX_BUILDS', language: 'c')
   instruction_sets += {
     'avx2': ['-mavx2', '-mfma'],
     'avx512': ['-mavx2', '-mfma', '-mavx512f', '-mavx512dq', '-mavx512vl'],
@@ -75,11 +75,19 @@ endforeach
 extensions += {'_kernels/spectra_single': ['_kernels/spectra/spectra', ['-DCOHERCAST_ONE_LANE']]}
 
 fs = import('fs')
+translated = {}  # Cython's output is the same for every build of a source, but for the name of its entry point
 foreach name, build : extensions
+  source = build[0]
+  if source not in translated
+    c_file = source.underscorify() + '.c'
+    translated += {source: custom_target(
+      input: 'src/cohercast' / source + '.pyx', output: c_file, depfile: c_file + '.dep',
+      command: cython + ['--module-name', 'cohercast.' + source.replace('/', '.'), '@INPUT@', '-o', '@OUTPUT@'],
+    )}
+  endif
   py.extension_module(
-    fs.name(name), 'src/cohercast' / build[0] + '.pyx',
-    c_args: build[1],
-    cython_args: ['--module-name', 'cohercast.' + name.replace('/', '.')],
+    fs.name(name), translated[source],
+    c_args: build[1] + ['-DPyInit_@0@=PyInit_@1@'.format(fs.name(source), fs.name(name))],
     dependencies: libraries,
     subdir: 'cohercast' / fs.parent(name),
     install: true,

@@ -78,7 +78,7 @@ print(sorted({"pandas", "matplotlib", "pyfftw", "narwhals", "dask"} & set(sys.mo
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
-@pytest.mark.parametrize(("name", "printed"), [("baseline", "baseline"), ("sse9", "this processor runs only baseline")])
+@pytest.mark.parametrize(("name", "printed"), [("baseline", "baseline"), ("sse9", "this build runs only baseline")])
 def test_the_environment_chooses_the_instruction_set(name, printed, monkeypatch):
     monkeypatch.setenv("COHERCAST_ISA", name)
     result = subprocess.run(

@@ -10,7 +10,7 @@ from cohercast._kernels.platform.cpu import instruction_sets
 AVAILABLE = instruction_sets()
 isa = os.environ.get("COHERCAST_ISA", "").strip().lower() or AVAILABLE[-1]
 if isa not in AVAILABLE:
-    raise ImportError(f"COHERCAST_ISA is {isa!r}, but this processor runs only {', '.join(AVAILABLE)}")
+    raise ImportError(f"COHERCAST_ISA is {isa!r}, but this build runs only {', '.join(AVAILABLE)} on this processor")
 
 
 def variant(kernel: str) -> ModuleType:

@@ -1,4 +1,4 @@
 from collections.abc import Sequence
 
-class Plan:
+class DftPlan:
     def __init__(self, shape: tuple[int, ...], axes: Sequence[int], in_place: bool) -> None: ...

@@ -7,7 +7,7 @@ from pyfftw.pyfftw import empty_aligned
 from cohercast._forks import fork_waits
 
 
-cdef class Plan:
+cdef class DftPlan:
     """A DFT along some axes, for any 64-byte-aligned arrays of that shape."""
 
     cdef FFTW plan

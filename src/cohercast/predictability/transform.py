@@ -71,7 +71,7 @@ def _make(segment: int, lanes: int, lengthwise: bool) -> Transform:
             outer *= prime
     in_place = _CODELETS.issuperset(planned) or segment >= _SHORTEST_IN_PLACE
     layout = (*planned, prod(staged.values()) * columns)
-    plan = _fftw().Plan(layout, range(len(planned)), in_place) if planned else None
+    plan = _fftw().DftPlan(layout, range(len(planned)), in_place) if planned else None
     places = segment // 2 + 1
     order = np.arange(_whole(places, lanes)) % places if lengthwise else None
     return Transform(plan, tuple(stages), places, order, in_place, input_slots, output_slots.astype(np.intc))
@@ -95,7 +95,7 @@ def _in_rows(segment: int, lanes: int) -> Transform:
     place = np.arange(_whole((half + 1) * width, lanes)).reshape(-1, 2, lanes // 2).swapaxes(1, 2).ravel()
     bins = (place // width + place % width * size) % segment
     places = half * width + (width if size % 2 else (width + 1) // 2)
-    plan = _fftw().Plan((half + 1, width), [1], False)
+    plan = _fftw().DftPlan((half + 1, width), [1], False)
     return Transform(plan, (stage,), places, np.minimum(bins, segment - bins))
 
 

@@ -2,7 +2,7 @@
 
 cdef extern from *:
     """
-    #if defined(__x86_64__)
+    #if defined(COHERCAST_AVX_BUILDS)
     #define HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     #define HAS_AVX512 (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") \\
                         && __builtin_cpu_supports("avx512vl"))
@@ -15,5 +15,5 @@ cdef extern from *:
 
 
 def instruction_sets():
-    """The kernel variants that can run here, fastest last."""
+    """The kernel variants that were built and can run here, fastest last."""
     return ("baseline",) + ("avx2",) * HAS_AVX2 + ("avx512",) * (HAS_AVX2 and HAS_AVX512)

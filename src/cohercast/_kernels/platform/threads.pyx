@@ -54,24 +54,24 @@ cdef double PATIENCE_SECONDS = 2.5e-4
 cdef enum:
     MOST_THREADS = 256
 
-cdef enum:  # what a desk holds when it is not the address of a share on offer
+cdef enum:  # what a mailbox holds when it is not the address of a share on offer
     VACANT, IDLE, TAKEN, LEAVING, DISMISSED
 
 
-cdef struct Desk:
+cdef struct Mailbox:  # where one helper looks for work
     size_t state
     pthread_t helper
     char[48] rest_of_cache_line
 
 
 cdef struct Share:  # a run of pieces, which its worker's cache holds from the last call
-    Crew* crew
-    Desk* desk
+    Team* team
+    Mailbox* mailbox
     Py_ssize_t first, end, left
     char[24] rest_of_cache_line
 
 
-cdef struct Crew:
+cdef struct Team:  # the workers of one call
     Task task
     void* context
     Py_ssize_t workers, unfinished
@@ -79,29 +79,29 @@ cdef struct Crew:
     Share* shares
 
 
-cdef Desk[MOST_THREADS] desks
+cdef Mailbox[MOST_THREADS] mailboxes
 
 
-cdef inline void dismiss(Desk* desk, size_t state) noexcept nogil:
-    """If the desk's helper is in this state, wait until it is gone."""
-    if look_at(&desk.state) == state and exchange_if(&desk.state, state, DISMISSED):
-        pthread_join(desk.helper, NULL)
-        exchange_if(&desk.state, DISMISSED, VACANT)
+cdef inline void dismiss(Mailbox* mailbox, size_t state) noexcept nogil:
+    """If the mailbox's helper is in this state, wait until it is gone."""
+    if look_at(&mailbox.state) == state and exchange_if(&mailbox.state, state, DISMISSED):
+        pthread_join(mailbox.helper, NULL)
+        exchange_if(&mailbox.state, DISMISSED, VACANT)
 
 
 cdef void dismiss_helpers() noexcept nogil:
     """A thread takes locks as it starts and ends, such as the allocator's, which a forked child could find held."""
     cdef Py_ssize_t i
     for i in range(MOST_THREADS):
-        dismiss(&desks[i], IDLE)
-        dismiss(&desks[i], LEAVING)
+        dismiss(&mailboxes[i], IDLE)
+        dismiss(&mailboxes[i], LEAVING)
 
 
 cdef void forget_helpers() noexcept nogil:
     """Those that were working for the parent's other threads."""
     cdef Py_ssize_t i
     for i in range(MOST_THREADS):
-        desks[i].state = VACANT
+        mailboxes[i].state = VACANT
 
 
 pthread_atfork(dismiss_helpers, NULL, forget_helpers)
@@ -113,64 +113,64 @@ cdef double now() noexcept nogil:
     return time.tv_sec + 1e-9 * time.tv_nsec
 
 
-cdef void take_pieces(Crew* crew, Py_ssize_t worker) noexcept nogil:
+cdef void take_pieces(Team* team, Py_ssize_t worker) noexcept nogil:
     """A worker does its own share, and then helps with the others from the far end.
 
     A faster worker thus takes the same pieces at every call, and finds them in its cache.
     """
-    cdef Share* share = &crew.shares[worker]
+    cdef Share* share = &team.shares[worker]
     cdef Py_ssize_t turn, piece = share.first
     while add_to(&share.left, -1) > 0:
-        crew.task(crew.context, worker, piece)
+        team.task(team.context, worker, piece)
         piece += 1
-    for turn in range(1, crew.workers):
-        share = &crew.shares[(worker + turn) % crew.workers]
+    for turn in range(1, team.workers):
+        share = &team.shares[(worker + turn) % team.workers]
         while add_to(&share.left, -1) > 0:
-            crew.task(crew.context, worker, add_to(&share.end, -1) - 1)
+            team.task(team.context, worker, add_to(&share.end, -1) - 1)
 
 
 cdef void* help_out(void* argument) noexcept nogil:
-    cdef Desk* desk = <Desk*>argument
+    cdef Mailbox* mailbox = <Mailbox*>argument
     cdef double deadline = now() + PATIENCE_SECONDS
     cdef size_t offer
-    cdef Crew* crew
+    cdef Team* team
     while True:
-        offer = look_at(&desk.state)
+        offer = look_at(&mailbox.state)
         if offer == DISMISSED:
             return NULL
-        if offer != IDLE and exchange_if(&desk.state, offer, TAKEN):
-            crew = (<Share*>offer).crew
-            take_pieces(crew, <Share*>offer - crew.shares)
-            exchange_if(&desk.state, TAKEN, IDLE)
-            if add_to(&crew.unfinished, -1) == 1:
-                PyThread_release_lock(crew.finished)
+        if offer != IDLE and exchange_if(&mailbox.state, offer, TAKEN):
+            team = (<Share*>offer).team
+            take_pieces(team, <Share*>offer - team.shares)
+            exchange_if(&mailbox.state, TAKEN, IDLE)
+            if add_to(&team.unfinished, -1) == 1:
+                PyThread_release_lock(team.finished)
             deadline = now() + PATIENCE_SECONDS
-        elif now() > deadline and exchange_if(&desk.state, IDLE, LEAVING):
+        elif now() > deadline and exchange_if(&mailbox.state, IDLE, LEAVING):
             return NULL
         else:
             sched_yield()
 
 
-cdef Desk* offer_share(Share* share, bint caller_works) noexcept nogil:
+cdef Mailbox* offer_share(Share* share, bint caller_works) noexcept nogil:
     """To a helper that is waiting, or else to a new one. NULL if there can be none."""
     cdef Py_ssize_t i
     for i in range(MOST_THREADS):
-        if look_at(&desks[i].state) == IDLE and exchange_if(&desks[i].state, IDLE, <size_t>share):
-            return &desks[i]
+        if look_at(&mailboxes[i].state) == IDLE and exchange_if(&mailboxes[i].state, IDLE, <size_t>share):
+            return &mailboxes[i]
     for i in range(MOST_THREADS):
-        dismiss(&desks[i], LEAVING)
-        if exchange_if(&desks[i].state, VACANT, <size_t>share):
-            if start_thread(&desks[i].helper, help_out, &desks[i], caller_works):
-                return &desks[i]
-            exchange_if(&desks[i].state, <size_t>share, VACANT)
+        dismiss(&mailboxes[i], LEAVING)
+        if exchange_if(&mailboxes[i].state, VACANT, <size_t>share):
+            if start_thread(&mailboxes[i].helper, help_out, &mailboxes[i], caller_works):
+                return &mailboxes[i]
+            exchange_if(&mailboxes[i].state, <size_t>share, VACANT)
             break
     return NULL
 
 
-cdef void wait_for(Crew* crew, double patience) noexcept nogil:
+cdef void wait_for(Team* team, double patience) noexcept nogil:
     """Waking from sleep takes longer than a short call's last piece, so poll first."""
     cdef double deadline = now() + patience
-    while not PyThread_acquire_lock(crew.finished, now() >= deadline):
+    while not PyThread_acquire_lock(team.finished, now() >= deadline):
         sched_yield()
 
 
@@ -178,24 +178,24 @@ cdef void share_out(Task task, void* context, Py_ssize_t pieces, Py_ssize_t work
     """Run every piece on at most `workers` threads. No signal can cut this short."""
     cdef Share[MOST_THREADS] shares
     cdef Py_ssize_t i, absent = 0, count = min(workers, pieces, <Py_ssize_t>MOST_THREADS)
-    cdef Crew crew = Crew(task, context, count, count + 1 - caller_works, NULL, &shares[0])
+    cdef Team team = Team(task, context, count, count + 1 - caller_works, NULL, &shares[0])
     if count > caller_works:
-        crew.finished = PyThread_allocate_lock()
+        team.finished = PyThread_allocate_lock()
     for i in range(count):
-        shares[i].crew, shares[i].desk = &crew, NULL
+        shares[i].team, shares[i].mailbox = &team, NULL
         shares[i].first, shares[i].end = pieces * i // count, pieces * (i + 1) // count
         shares[i].left = shares[i].end - shares[i].first
-    if crew.finished == NULL:
-        take_pieces(&crew, 0)
+    if team.finished == NULL:
+        take_pieces(&team, 0)
         return
-    PyThread_acquire_lock(crew.finished, True)
+    PyThread_acquire_lock(team.finished, True)
     for i in range(caller_works, count):
-        shares[i].desk = offer_share(&shares[i], caller_works)
-        absent += shares[i].desk == NULL
+        shares[i].mailbox = offer_share(&shares[i], caller_works)
+        absent += shares[i].mailbox == NULL
     if caller_works or absent == count:
-        take_pieces(&crew, 0)
+        take_pieces(&team, 0)
         for i in range(count):  # nothing is left for a helper that has yet to begin
-            absent += shares[i].desk != NULL and exchange_if(&shares[i].desk.state, <size_t>&shares[i], IDLE)
-    if add_to(&crew.unfinished, -1 - absent) != 1 + absent:
-        wait_for(&crew, PATIENCE_SECONDS * caller_works)
-    PyThread_free_lock(crew.finished)
+            absent += shares[i].mailbox != NULL and exchange_if(&shares[i].mailbox.state, <size_t>&shares[i], IDLE)
+    if add_to(&team.unfinished, -1 - absent) != 1 + absent:
+        wait_for(&team, PATIENCE_SECONDS * caller_works)
+    PyThread_free_lock(team.finished)

@@ -27,6 +27,10 @@ cdef struct DftStage:  # a DFT of a prime size, along the middle axis of (outer,
     Py_ssize_t rest  # the power of the same prime that later stages take
     const double* waves  # (blocks of 4 bins, time, 4, cosine and sine), both from 1 to half the size
     const double* twiddles  # (rest, size, cosine and sine)
+    # A large size is a convolution instead, of `padded` values. Its waves are the chirp and then the filter's spectrum.
+    Py_ssize_t padded
+    const int* slots  # where each of those values goes
+    void* plan
 
 
 # A complex DFT of (segment, columns). One without slots is of a single real segment, as a (size, inner) matrix:

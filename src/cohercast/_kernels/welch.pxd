@@ -13,6 +13,7 @@ cdef class Driver:
     cdef int busy
 
     cdef void* keep(self, array) except? NULL
+    cdef void* handle_of(self, plan) except? NULL
     cdef void* zeroed(self, npy_intp size) except? NULL
     cdef void describe(self, InputArray* source, array, bint has_channels) except *
     cdef void make_scratch(self) except *

@@ -16,6 +16,7 @@ cdef double CHUNK_VALUES = 2e7  # values transformed between looks at Ctrl-C
 cdef double THREAD_VALUES = 2e5  # that repay starting a thread
 cdef Py_ssize_t PORTIONS_PER_WORKER = 64
 cdef Py_ssize_t CHAIN_STEPS = 128
+cdef Py_ssize_t CACHED_SEGMENT = 2048  # the longest whose spectra stay in cache, a whole block at a time
 
 
 cdef struct Round:
@@ -33,7 +34,7 @@ cdef void carve(const Job* job, Py_ssize_t lanes, Scratch* scratch, Arena* arena
     if job.transform.input_slots == NULL:
         buffer = spectrum + 2 * lanes
     for i in range(job.transform.stage_count):
-        size = max(size, job.transform.stages[i].size)
+        size = max(size, job.transform.stages[i].size, job.transform.stages[i].padded)
     scratch.transform, scratch.folded = take(arena, buffer), take(arena, size * lanes)
     scratch.transformed = take(arena, 0 if job.transform.in_place or job.transform.input_slots == NULL else buffer)
     if job.kind == ERRORS:
@@ -72,7 +73,6 @@ cdef class Driver:
 
     def __init__(self, Kind kind, grid, transform, size_t kernel, Py_ssize_t horizon, Py_ssize_t models):
         cdef Job* job = &self.job
-        cdef DftStage* stage
         self.kernel, self.owned, self.workers = <const SpectraKernel*>kernel, [transform], 1
         job.kind, job.horizon, job.models, job.difference = kind, horizon, models, grid.difference
         job.length, job.segment, job.segments = grid.length, grid.segment, grid.segments
@@ -85,18 +85,20 @@ cdef class Driver:
         job.lengthwise, job.transform.in_place = transform.bins is not None, transform.in_place
         job.transform.input_slots = <int*>self.keep(transform.input_slots)
         job.transform.output_slots = <int*>self.keep(transform.output_slots)
-        if transform.plan is not None:
-            job.transform.execute = <void (*)(void*, void*, void*) noexcept nogil><size_t>transform.plan.execute
-            job.transform.plan = <void*><size_t>transform.plan.handle
-        for outer, size, inner, rest, waves, twiddles in transform.stages:
-            stage = &job.transform.stages[job.transform.stage_count]
-            stage[0] = DftStage(outer, size, inner, rest, <double*>self.keep(waves), <double*>self.keep(twiddles))
+        job.transform.plan = self.handle_of(transform.plan)
+        for outer, size, inner, rest, waves, twiddles, slots, plan in transform.stages:
+            job.transform.stages[job.transform.stage_count] = DftStage(
+                outer, size, inner, rest, <double*>self.keep(waves), <double*>self.keep(twiddles),
+                0 if slots is None else len(slots), <int*>self.keep(slots), self.handle_of(plan),
+            )
             job.transform.stage_count += 1
         job.transform.places, job.rows, job.block = transform.places, job.bins, SEGMENT_BLOCK
         if job.lengthwise:
             job.rows = len(transform.bins) // self.kernel.lanes
             if job.transform.input_slots != NULL:
                 job.block = self.kernel.lanes
+            elif job.segment > CACHED_SEGMENT:
+                job.block = 2
             if job.bands:
                 job.band_of_bin = <int*>self.keep(grid.band_of_bin[transform.bins])
         if kind == WELCH:
@@ -112,6 +114,12 @@ cdef class Driver:
             return NULL
         self.owned.append(array)
         return cnp.PyArray_DATA(<cnp.ndarray?>array)
+
+    cdef void* handle_of(self, plan) except? NULL:
+        if plan is None:
+            return NULL
+        self.job.transform.execute = <void (*)(void*, void*, void*) noexcept nogil><size_t>plan.execute
+        return <void*><size_t>plan.handle
 
     cdef void* zeroed(self, cnp.npy_intp size) except? NULL:
         return self.keep(cnp.PyArray_ZEROS(1, &size, cnp.NPY_UINT8, 0))

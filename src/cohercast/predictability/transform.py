@@ -3,6 +3,7 @@
 import sys
 from functools import cache, lru_cache
 from importlib.util import find_spec, module_from_spec
+from itertools import product
 from math import log2, prod
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from cohercast.predictability.grid import LONGEST_CACHED
 
 _CODELETS = frozenset((*range(2, 17), 20, 25, 32, 64, 128))  # lengths that FFTW does in straight-line code
 _SHORTEST_IN_PLACE = 2**15  # for other lengths, which FFTW does faster into a second array while both are in cache
-_LARGEST_STAGE = 64  # per lane: FFTW does larger primes faster than a matrix product
+_LARGEST_PRODUCT = 36  # per lane: larger primes are faster as a convolution than as a matrix product
 
 
 class DftStage(NamedTuple):
@@ -27,6 +28,8 @@ class DftStage(NamedTuple):
     rest: int
     waves: NDArray[np.complex128]
     twiddles: NDArray[Any]
+    slots: NDArray[np.intc] | None = None
+    plan: Any = None
 
 
 class Transform(NamedTuple):
@@ -50,14 +53,9 @@ def _make(segment: int, lanes: int, lengthwise: bool) -> Transform:
         return _in_rows(segment, lanes)
     # A DFT of coprime lengths a b is an a x b one with permuted indices and no twiddle factors (Good-Thomas).
     # The permutations cost nothing, as windowing writes every value anyway, and FFTW plans this form far better.
-    largest = _LARGEST_STAGE * lanes if lanes > 1 else 0
-    staged = {prime: power for prime, power in powers.items() if prime not in _CODELETS and prime <= largest}
+    staged = {prime: power for prime, power in powers.items() if prime not in _CODELETS and lanes > 1}
     planned = _merged(sorted(powers[p] for p in powers if p not in staged)) if lanes > 1 else (segment,)
-    shape = (*planned, *staged.values())
-    time = sum(np.ix_(*(np.arange(size) * (segment // size) for size in shape)), np.zeros(1, int)) % segment
-    input_slots = np.empty(segment, np.intc)
-    input_slots[time.ravel()] = np.arange(segment)
-
+    input_slots = _slots((*planned, *staged.values()))
     bins, outer, stages = np.arange(segment + 1), prod(planned), []
     output_slots = np.ravel_multi_index([bins % size for size in planned], planned) if planned else 0 * bins
     for prime, power in staged.items():
@@ -67,7 +65,11 @@ def _make(segment: int, lanes: int, lengthwise: bool) -> Transform:
             rest //= prime
             twiddles = _roots(np.outer(np.arange(rest), np.arange(prime)), prime * rest)
             inner = segment // (outer * prime) * 2 * columns // lanes
-            stages.append(DftStage(outer, prime, inner, rest, _waves(prime), twiddles))
+            if prime <= _LARGEST_PRODUCT * lanes:
+                stages.append(DftStage(outer, prime, inner, rest, _waves(prime), twiddles))
+            else:
+                waves, slots, plan = _convolution(prime, lanes // 2)
+                stages.append(DftStage(outer, prime, inner, rest, waves, twiddles, slots, plan))
             outer *= prime
     in_place = _CODELETS.issuperset(planned) or segment >= _SHORTEST_IN_PLACE
     layout = (*planned, prod(staged.values()) * columns)
@@ -77,17 +79,38 @@ def _make(segment: int, lanes: int, lengthwise: bool) -> Transform:
     return Transform(plan, tuple(stages), places, order, in_place, input_slots, output_slots.astype(np.intc))
 
 
+def _slots(shape: tuple[int, ...]) -> NDArray[np.intc]:
+    """The place of each time step in an array whose axes have coprime lengths."""
+    length = prod(shape)
+    time = sum(np.ix_(*(np.arange(size) * (length // size) for size in shape)), np.zeros(1, int)) % length
+    slots = np.empty(length, np.intc)
+    slots[time.ravel()] = np.arange(length)
+    return slots
+
+
+def _convolution(prime: int, columns: int) -> tuple[NDArray[np.complex128], NDArray[np.intc], Any]:
+    """The waves, slots and plan of a stage. It is padded to a product of FFTW's fastest lengths, on few axes."""
+    factors = product((8, 16, 32, 64, 128), (1, 3, 9), (1, 5, 25), (1, 7), (1, 11), (1, 13))
+    shapes = [_merged([size for size in sizes if size > 1]) for sizes in factors if 2 * prime <= prod(sizes) <= 4 * prime]
+    shape = min(shapes, key=lambda shape: prod(shape) * (3 + len(shape)), default=(2 << prime.bit_length(),))
+    slots, time = _slots(shape), np.arange(1 - prime, prime)
+    chirp, response = _roots(time**2, 2 * prime), np.zeros(len(slots), complex)
+    response[slots[time]] = chirp.conj() / len(slots)
+    waves = np.concatenate([chirp[prime - 1 :], np.fft.fftn(response.reshape(shape)).ravel()])
+    return waves, slots, _fftw().Plan((*shape, columns), range(len(shape)), True)
+
+
 def _in_rows(segment: int, lanes: int) -> Transform:
     """For one real segment at a time. FFTW is twice as fast at short contiguous rows as at one long transform."""
 
-    def nanoseconds(size: int) -> float:
-        """For two values, roughly."""
+    def cost(size: int) -> float:
+        """Of a value, as fitted to timings."""
         width = segment // size
-        in_fftw = 0.8 if width in _CODELETS else log2(width + 1) * (0.28 if width & (width - 1) else 0.16)
-        in_columns = (2.4 + 0.27 * _whole(size // 2, 4)) / lanes * _whole(width, lanes) / width
-        return (in_fftw + 0.3) * (size // 2 + 1) * 2 / size + in_columns
+        in_fftw = log2(width + 1) * (0.15 if width in _CODELETS else 0.26 if width & (width - 1) else 0.18)
+        in_columns = (9.6 + 0.27 * _whole(size // (2 if size % 2 else 4), 4)) / lanes * _whole(width, lanes) / width
+        return (in_fftw + 0.85) * (size // 2 + 1) * 2 / size + in_columns
 
-    size = min((size for size in range(2, 130) if segment % size == 0), key=nanoseconds)
+    size = min((size for size in range(2, 130) if segment % size == 0), key=cost)
     width, half = segment // size, size // 2
     turns = np.arange(_whole(width, lanes)).reshape(-1, 1, lanes) * np.arange(1, half + 1)[:, None]
     twiddles = _roots(turns, segment)

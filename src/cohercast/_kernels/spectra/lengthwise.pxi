@@ -19,6 +19,44 @@ cdef inline vec windowed(const Job* job, const double* values, Py_ssize_t t, vec
     return ((<const vec*>(values + t))[0] - level - excess) * (<const vec*>(job.taper + t))[0]
 
 
+cdef inline void put_bin(
+    double* column, Py_ssize_t width, const vec* twiddles, Py_ssize_t k, vec real, vec imaginary
+) noexcept nogil:
+    cdef vec cosine = twiddles[2 * k - 2], sine = twiddles[2 * k - 1]
+    store_complex(column + 2 * k * width, real * cosine - imaginary * sine, real * sine + imaginary * cosine)
+
+
+ctypedef void (*PutBins)(const DftStage*, vec, const vec*, const vec*, double*) noexcept nogil
+
+
+cdef void put_odd_bins(
+    const DftStage* stage, vec first, const vec* folded, const vec* twiddles, double* column
+) noexcept nogil:
+    cdef vec[8] sums
+    cdef Py_ssize_t k, i, half = stage.size // 2
+    for k in range(0, half, 4):
+        sum_waves(stage, first, folded, k, 0, 1, sums)
+        for i in range(4):
+            if k + i < half:
+                put_bin(column, stage.inner, twiddles, k + i + 1, sums[2 * i], sums[2 * i + 1])
+
+
+cdef void put_even_bins(
+    const DftStage* stage, vec first, const vec* folded, const vec* twiddles, double* column
+) noexcept nogil:
+    """Where the size is even, bins k and size / 2 - k differ only in the signs of the even and the odd times' sums."""
+    cdef vec[8] even, odd
+    cdef Py_ssize_t k, i, real, width = stage.inner, half = stage.size // 2
+    for k in range(0, half // 2, 4):
+        sum_waves(stage, first, folded, k, 1, 2, even)
+        sum_waves(stage, splat(0), folded, k, 0, 2, odd)
+        for i in range(4):
+            if k + i < half // 2:
+                real = 2 * i
+                put_bin(column, width, twiddles, half - k - i - 1, even[real] - odd[real], odd[real + 1] - even[real + 1])
+                put_bin(column, width, twiddles, k + i + 1, even[real] + odd[real], odd[real + 1] + even[real + 1])
+
+
 cdef inline void transform_in_rows(
     const Job* job, Scratch* scratch, const double* values, const Moments* moments, Prefetch ahead, vec* spectrum
 ) noexcept nogil:
@@ -31,39 +69,32 @@ cdef inline void transform_in_rows(
     cdef double* rows = scratch.transform
     cdef vec* folded = <vec*>scratch.folded
     cdef const vec* twiddles
-    cdef vec early, late, first, total, level = moments.level, excess = moments.excess
-    cdef vec[8] sums
-    cdef Py_ssize_t column, at, t, k, i, width = stage.inner, half = stage.size // 2, columns = vectors_for(width)
+    cdef vec early, late, first, total, alternating, level = moments.level, excess = moments.excess
+    cdef Py_ssize_t column, at, t, width = stage.inner, half = stage.size // 2, columns = vectors_for(width)
     cdef Py_ssize_t pace = ahead.size // (columns * half)
+    cdef PutBins put_bins = put_odd_bins  # called through a pointer: once inlined, its sums spill from registers
+    if stage.size % 2 == 0:
+        put_bins = put_even_bins
     for column in range(columns - 1, -1, -1):  # the last one spills into the next row
         at = column * LANES
-        total = first = windowed(job, values, at, level, excess)
+        total = alternating = first = windowed(job, values, at, level, excess)
         for t in range(1, half + 1):
             early, late = windowed(job, values, t * width + at, level, excess), splat(0)
             if 2 * t < stage.size:
                 late = windowed(job, values, job.segment - t * width + at, level, excess)
             folded[2 * t - 2], folded[2 * t - 1] = early + late, early - late
-            total += early + late
+            total, alternating = total + (early + late), (early + late) - alternating
             prefetch(ahead.start)
             ahead.start += pace
         store_complex(rows + 2 * at, total, splat(0))
         twiddles = <const vec*>stage.twiddles + 2 * column * half
-        for k in range(0, half, 4):
-            sum_waves(&stage, first, folded, k, sums)
-            for i in range(4):
-                if k + i < half:
-                    store_complex(
-                        rows + 2 * ((k + i + 1) * width + at),
-                        sums[2 * i] * twiddles[0] - sums[2 * i + 1] * twiddles[1],
-                        sums[2 * i] * twiddles[1] + sums[2 * i + 1] * twiddles[0],
-                    )
-                    twiddles += 2
+        put_bins(&stage, first, folded, twiddles, rows + 2 * at)
+        if stage.size % 2 == 0:
+            put_bin(rows + 2 * at, width, twiddles, half, -alternating if half % 2 else alternating, splat(0))
     job.transform.execute(job.transform.plan, rows, spectrum)
     # The first row holds its own mirror image, and so may the last.
     clear_doubles(<double*>spectrum, 2 * (width // 2 + 1), 2 * width)
     clear_doubles(<double*>spectrum, 2 * job.transform.places, 2 * LANES * job.rows)
-    for t in range(0, 2 * job.rows, 2):
-        spectrum[t], spectrum[t + 1] = even_lanes(spectrum[t], spectrum[t + 1]), odd_lanes(spectrum[t], spectrum[t + 1])
 
 
 cdef inline void clear_doubles(double* values, Py_ssize_t first, Py_ssize_t end) noexcept nogil:

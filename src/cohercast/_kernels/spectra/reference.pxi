@@ -67,8 +67,7 @@ cdef inline void put_pair(const Job* job, Scratch* scratch, Py_ssize_t t, vec re
 
 
 cdef inline void get_pair(const Job* job, const vec* spectrum, Py_ssize_t k, vec* pair) noexcept nogil:
-    cdef const vec* place = spectrum + 2 * job.transform.output_slots[k]
-    pair[0], pair[1] = even_lanes(place[0], place[1]), odd_lanes(place[0], place[1])
+    split_parts(spectrum + 2 * job.transform.output_slots[k], pair)
 
 
 cdef void find_covariances(const Job* job, Scratch* scratch, Autoregression* a, Autoregression* b) noexcept nogil:

@@ -113,6 +113,10 @@ cdef inline void shift_bin(const Job* job, const Spectra* spectra, Py_ssize_t s,
             out[part] += spectra.offsets[s] * job.leakage[2 * k + part]
 
 
+cdef inline void split_parts(const vec* pairs, vec* parts) noexcept nogil:
+    parts[0], parts[1] = even_lanes(pairs[0], pairs[1]), odd_lanes(pairs[0], pairs[1])
+
+
 cdef void sum_products(
     const Job* job, const Spectra* x, const Spectra* y, Py_ssize_t count, BinSums* sums, Py_ssize_t bins, bint resume
 ) noexcept nogil:
@@ -126,6 +130,11 @@ cdef void sum_products(
             for s in range(count):
                 shift_bin(job, x, s, k, x_bin)
                 shift_bin(job, y, s, k, y_bin)
+                add_products(&total, x_bin, y_bin)
+        elif job.transform.input_slots == NULL:  # these spectra are as FFTW left them
+            for s in range(count):
+                split_parts(x.segments[s] + 2 * k, x_bin)
+                split_parts(y.segments[s] + 2 * k, y_bin)
                 add_products(&total, x_bin, y_bin)
         else:
             for s in range(count):

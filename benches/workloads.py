@@ -242,7 +242,7 @@ def torch_score(x, y, f):
 
 
 LENGTHS = (24, 96, 192, 336, 720)
-LONG_TARGETS = {2048: 4, 3394: 1.5, 4096: 4, 16_384: 4, 16_396: 1.5, 65_536: 2.4}
+LONG_TARGETS = {2048: 4, 3394: 1.5, 4096: 4, 5000: 4, 8192: 4, 16_384: 4, 16_396: 1.5, 65_536: 2.4}
 SCORINGS = [(n, dtype, f) for n in LENGTHS for dtype in ("float64", "float32") for f in ("", ", forecast")]
 
 

@@ -6,15 +6,26 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.signal import csd
 
 import cohercast as cc
 from tests.test_scoring import assert_equals_numpy
 
 
-@pytest.mark.parametrize("segment", [256, 257, 17**2, 17 * 19, 375, 521, 16 * 53, 2 * 23**2, 1001, 4096])
+@pytest.mark.parametrize(
+    "segment", [256, 257, 17**2, 17 * 19, 375, 521, 16 * 53, 2 * 23**2, 1001, 4096, 1250, 2 * 599, 7589]
+)
 def test_long_windows_equal_numpy(segment, rng):
     x, y, f = rng.normal(size=(3, 3, 4 * segment + 3)).cumsum(axis=-1)
     assert_equals_numpy(cc.score(x, y, f), x, y, f)
+
+
+@pytest.mark.parametrize("segment", [293, 2 * 307, 17 * 331])
+def test_spectra_of_segments_with_a_large_prime_factor_equal_scipy(segment, rng):
+    x, y = rng.normal(size=(2, 9, 2 * segment + 1))
+    x, y = x - x.mean(axis=1, keepdims=True), y - y.mean(axis=1, keepdims=True)
+    expected = csd(x, y, nperseg=segment, detrend=False, noverlap=-(-segment // 2))[1]
+    assert_allclose(cc.welch(x, y, segment=segment).sxy, expected, atol=1e-11)
 
 
 @pytest.mark.parametrize("segment", [2, 9, 24, 34, 75, 128])

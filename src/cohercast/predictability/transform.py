@@ -91,13 +91,15 @@ def _slots(shape: tuple[int, ...]) -> NDArray[np.intc]:
 def _convolution(prime: int, columns: int) -> tuple[NDArray[np.complex128], NDArray[np.intc], Any]:
     """The waves, slots and plan of a stage. It is padded to a product of FFTW's fastest lengths, on few axes."""
     factors = product((8, 16, 32, 64, 128), (1, 3, 9), (1, 5, 25), (1, 7), (1, 11), (1, 13))
-    shapes = [_merged([size for size in sizes if size > 1]) for sizes in factors if 2 * prime <= prod(sizes) <= 4 * prime]
+    shapes = [
+        _merged([size for size in sizes if size > 1]) for sizes in factors if 2 * prime <= prod(sizes) <= 4 * prime
+    ]
     shape = min(shapes, key=lambda shape: prod(shape) * (3 + len(shape)), default=(2 << prime.bit_length(),))
     slots, time = _slots(shape), np.arange(1 - prime, prime)
     chirp, response = _roots(time**2, 2 * prime), np.zeros(len(slots), complex)
     response[slots[time]] = chirp.conj() / len(slots)
     waves = np.concatenate([chirp[prime - 1 :], np.fft.fftn(response.reshape(shape)).ravel()])
-    return waves, slots, _fftw().Plan((*shape, columns), range(len(shape)), True)
+    return waves, slots, _fftw().DftPlan((*shape, columns), range(len(shape)), True)
 
 
 def _in_rows(segment: int, lanes: int) -> Transform:

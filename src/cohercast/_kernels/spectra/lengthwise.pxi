@@ -29,7 +29,7 @@ cdef inline void put_bin(
 ctypedef void (*PutBins)(const DftStage*, vec, const vec*, const vec*, double*) noexcept nogil
 
 
-cdef void put_odd_bins(
+cdef void put_each_bin(
     const DftStage* stage, vec first, const vec* folded, const vec* twiddles, double* column
 ) noexcept nogil:
     cdef vec[8] sums
@@ -41,24 +41,24 @@ cdef void put_odd_bins(
                 put_bin(column, stage.inner, twiddles, k + i + 1, sums[2 * i], sums[2 * i + 1])
 
 
-cdef void put_even_bins(
+cdef void put_bins_in_pairs(
     const DftStage* stage, vec first, const vec* folded, const vec* twiddles, double* column
 ) noexcept nogil:
     """Where the size is even, bins k and size / 2 - k differ only in the signs of the even and the odd times' sums."""
     cdef vec[8] even, odd
-    cdef Py_ssize_t k, i, real, width = stage.inner, half = stage.size // 2
+    cdef Py_ssize_t k, i, j, width = stage.inner, half = stage.size // 2
     for k in range(0, half // 2, 4):
         sum_waves(stage, first, folded, k, 1, 2, even)
         sum_waves(stage, splat(0), folded, k, 0, 2, odd)
         for i in range(4):
             if k + i < half // 2:
-                real = 2 * i
-                put_bin(column, width, twiddles, half - k - i - 1, even[real] - odd[real], odd[real + 1] - even[real + 1])
-                put_bin(column, width, twiddles, k + i + 1, even[real] + odd[real], odd[real + 1] + even[real + 1])
+                j = 2 * i
+                put_bin(column, width, twiddles, half - k - i - 1, even[j] - odd[j], odd[j + 1] - even[j + 1])
+                put_bin(column, width, twiddles, k + i + 1, even[j] + odd[j], odd[j + 1] + even[j + 1])
 
 
 cdef inline void transform_in_rows(
-    const Job* job, Scratch* scratch, const double* values, const Moments* moments, Prefetch ahead, vec* spectrum
+    const Job* job, Scratch* scratch, const double* values, const Moments* moments, vec* spectrum
 ) noexcept nogil:
     """The segment is a matrix. Its columns are transformed here, and then FFTW gets short contiguous rows.
 
@@ -71,10 +71,10 @@ cdef inline void transform_in_rows(
     cdef const vec* twiddles
     cdef vec early, late, first, total, alternating, level = moments.level, excess = moments.excess
     cdef Py_ssize_t column, at, t, width = stage.inner, half = stage.size // 2, columns = vectors_for(width)
-    cdef Py_ssize_t pace = ahead.size // (columns * half)
-    cdef PutBins put_bins = put_odd_bins  # called through a pointer: once inlined, its sums spill from registers
-    if stage.size % 2 == 0:
-        put_bins = put_even_bins
+    cdef PutBins put_bins = put_each_bin  # called through a pointer: once inlined, its sums spill from registers
+    cdef bint in_pairs = stage.size % 2 == 0 and width >= LANES  # a short row spills, so rows must go in order
+    if in_pairs:
+        put_bins = put_bins_in_pairs
     for column in range(columns - 1, -1, -1):  # the last one spills into the next row
         at = column * LANES
         total = alternating = first = windowed(job, values, at, level, excess)
@@ -84,12 +84,10 @@ cdef inline void transform_in_rows(
                 late = windowed(job, values, job.segment - t * width + at, level, excess)
             folded[2 * t - 2], folded[2 * t - 1] = early + late, early - late
             total, alternating = total + (early + late), (early + late) - alternating
-            prefetch(ahead.start)
-            ahead.start += pace
         store_complex(rows + 2 * at, total, splat(0))
         twiddles = <const vec*>stage.twiddles + 2 * column * half
         put_bins(&stage, first, folded, twiddles, rows + 2 * at)
-        if stage.size % 2 == 0:
+        if in_pairs:
             put_bin(rows + 2 * at, width, twiddles, half, -alternating if half % 2 else alternating, splat(0))
     job.transform.execute(job.transform.plan, rows, spectrum)
     # The first row holds its own mirror image, and so may the last.
@@ -135,15 +133,13 @@ cdef inline void transform_side_by_side(
 
 
 cdef void transform_lengthwise(
-    const Job* job, Scratch* scratch, const vec* tile, const Moments* moments, Prefetch ahead,
+    const Job* job, Scratch* scratch, const vec* tile, const Moments* moments,
     Py_ssize_t first, Py_ssize_t count, vec** spectra,
 ) noexcept nogil:
     cdef const double* values = <const double*>tile + first * job.hop
-    cdef Py_ssize_t s, share = ahead.size // job.segments
+    cdef Py_ssize_t s
     if job.transform.input_slots != NULL:
         transform_side_by_side(job, scratch, values, moments, count, spectra)
         return
     for s in range(count):
-        transform_in_rows(
-            job, scratch, values + s * job.hop, moments, Prefetch(ahead.start + (first + s) * share, share), spectra[s]
-        )
+        transform_in_rows(job, scratch, values + s * job.hop, moments, spectra[s])

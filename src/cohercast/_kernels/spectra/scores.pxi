@@ -199,8 +199,8 @@ cdef void score_group(const Job* job, Scratch* scratch, const Group* group) noex
     while first < job.segments:
         count = min(job.block, job.segments - first)
         if job.lengthwise:
-            transform_lengthwise(job, scratch, history, &x, x_ahead, first, count, x_segments)
-            transform_lengthwise(job, scratch, actual, &y, y_ahead, first, count, y_spectra.segments)
+            transform_lengthwise(job, scratch, history, &x, first, count, x_segments)
+            transform_lengthwise(job, scratch, actual, &y, first, count, y_spectra.segments)
         else:
             for s in range(count):
                 a = cut(job, history, &x, first + s, x_segments[s], x_ahead)

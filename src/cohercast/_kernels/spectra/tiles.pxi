@@ -152,7 +152,7 @@ cdef inline Prefetch load_tile(
     locate_rows(job, source, group, channel, rows)
     if job.lengthwise:
         load_lengthwise(source, rows[0], count, job.difference, <double*>tile)
-        return Prefetch(rows[0] + source.strides[last], window_bytes if source.per_time == source.size else 0)
+        return Prefetch(rows[0], 0)
     load_rows(source, rows, count + job.difference, tile)
     if job.difference:
         take_differences(tile, count)

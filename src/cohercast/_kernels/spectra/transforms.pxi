@@ -79,7 +79,7 @@ cdef inline void transform_window(
     cdef Segment a, b
     cdef Py_ssize_t s, other
     if job.lengthwise:
-        transform_lengthwise(job, scratch, tile, moments, ahead, first, count, spectra)
+        transform_lengthwise(job, scratch, tile, moments, first, count, spectra)
         return
     for s in range(0, count, 2):
         other = min(s + 1, count - 1)

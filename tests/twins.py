@@ -66,8 +66,19 @@ def held_out_errors(residuals, projection, shrink=True, center=False, size=None)
 
 
 def nonnegative_gls(hierarchy, covariance, base):
+    """SciPy's solvers may stop short where the variances are far apart, so Murty's rule finishes their work."""
     summing, whiten = hierarchy.summing_matrix.toarray(), np.linalg.inv(np.linalg.cholesky(covariance))
-    return summing @ scipy.optimize.nnls(whiten @ summing, whiten @ base, maxiter=10**5)[0]
+    design, wanted = whiten @ summing, whiten @ base
+    free = scipy.optimize.lsq_linear(design, wanted, (0, np.inf), "bvls").active_mask == 0
+    for _ in range(1000):
+        leaves, (q, r) = np.zeros(len(free)), np.linalg.qr(design[:, free])
+        leaves[free] = np.linalg.solve(r, q.T @ wanted)
+        rest = wanted - q @ (q.T @ wanted)
+        pull = (rest - q @ (q.T @ rest)) @ design
+        if not (wrong := np.where(free, leaves < 0, pull > 0)).any():
+            return summing @ leaves
+        free[wrong.argmax()] ^= True
+    raise AssertionError("the reference solver did not converge")
 
 
 def segment_spectra(values, grid):

@@ -103,7 +103,7 @@ class Projection:
         return self._system.capacitance()
 
     def held_out(self, centred: bool) -> Floats:
-        """The rows of W's factor, each projected with a W that lacks the fold of consecutive rows that it is in.
+        """The leaves of W's factor, each row projected with a W that lacks its fold of consecutive rows.
 
         Dropping a fold's rows F takes U U' from G = C W C', with U = C F'. By the Woodbury identity their projections
         then gain A' R, where A = (I - U' G^-1 U)^-1 U' G^-1 U and R is their projection with every pinned node
@@ -111,9 +111,10 @@ class Projection:
         """
         (diagonal, factor, weight), k = self.covariance, self._coherence.shape[0]
         solved = self._system.solve(self._low_rank)
-        free = self._spread(solved * -(weight**-0.5))
-        free += factor
-        result = self.apply(factor)[0] if len(self.pinned) else free
+        leaves = self.hierarchy.leaf_positions
+        free = self._spread(solved * -(weight**-0.5), leaves)
+        free += factor.take(leaves, axis=1)
+        result = self.apply(factor)[0].take(leaves, axis=1) if len(self.pinned) else free
         spare = len(factor) - (0 if diagonal.any() else len(solved) + centred)  # the rest must still give a W
         size = min(max(spare // _FOLDS, 1), _LONGEST_FOLD)
         for first in range(0, len(factor), size):
@@ -122,7 +123,7 @@ class Projection:
             leverage = left[:, :k] @ right[:k]  # a pinned node keeps its own error, so it has no gap to close
             rest = (1 + _ROUNDING) * np.eye(len(left)) - centred / len(factor) - leverage - left[:, k:] @ right[k:]
             result[fold] += np.linalg.solve(rest, leverage).T @ free[fold]
-        return self.completed(result)
+        return result
 
     def variances(self) -> Floats:
         """The diagonal of P W P' for a diagonal W, without any nodes x nodes matrix."""
@@ -133,19 +134,21 @@ class Projection:
             result += diagonal[self.pinned] @ self.apply(np.zeros((count, len(result))), np.eye(count))[0] ** 2
         return np.maximum(result, 0)
 
-    def _spread(self, z: Floats) -> Floats:
-        """(W C' z)'"""
-        diagonal, factor, weight = self.covariance
+    def _spread(self, z: Floats, nodes: Integers | None = None) -> Floats:
+        """(W C' z)', or its columns for some nodes."""
+        (diagonal, factor, weight), constraints = self.covariance, self._constraints
+        if nodes is not None:
+            diagonal, factor, constraints = diagonal[nodes], factor.take(nodes, axis=1), constraints[:, nodes]
         is_many = z.shape[1] > len(z)  # then the weights are the smaller product
-        if is_many and isinstance(self._constraints, np.ndarray):
-            weights = self._constraints * diagonal
+        if is_many and isinstance(constraints, np.ndarray):
+            weights = constraints * diagonal
             if len(factor):
                 weights += np.dot(self._low_rank, factor) * weight**0.5
             return np.asarray(np.dot(z.T, weights))
-        correction: Floats = (self._constraints.T @ z).T * diagonal
+        correction: Floats = (constraints.T @ z).T * diagonal
         if len(factor):
-            left = z.T * weight**0.5
-            correction += left @ (self._low_rank @ factor) if is_many else left @ self._low_rank @ factor
+            low_rank = np.linalg.multi_dot([z.T * weight**0.5, self._low_rank, factor])
+            return np.asarray(np.add(low_rank, correction, out=low_rank))
         return correction
 
 

@@ -88,3 +88,18 @@ cdef class LaneFactors:
                 self.transposed.times(z, z + size)
                 from_lanes(z + size, out, group * LANES)
         return np.asarray(out)
+
+
+def select(flags, yes, no):
+    cdef const unsigned char[:, ::1] chosen = np.ascontiguousarray(flags).view(np.uint8)
+    cdef const double[:, :] first = np.broadcast_to(np.ascontiguousarray(yes), flags.shape)
+    cdef const double[:, :] second = np.broadcast_to(np.ascontiguousarray(no), flags.shape)
+    cdef double[:, ::1] out = np.empty(flags.shape)
+    cdef (const double*)[2] sources
+    cdef Py_ssize_t i, j
+    with nogil:
+        for i in range(out.shape[0]):
+            sources[0], sources[1] = &second[i, 0], &first[i, 0]
+            for j in range(out.shape[1]):
+                out[i, j] = sources[chosen[i, j]][j]
+    return np.asarray(out)

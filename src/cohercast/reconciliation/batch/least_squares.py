@@ -172,7 +172,8 @@ class Projected(Rule):
     def past_errors(self, residuals: Residuals) -> Floats:
         # Correlations that were learned from these very rows would explain part of each away.
         if self.method.uses_correlations and len(self._covariance.factor):
-            return self._projection.held_out(self.method.options.center).take(self.hierarchy.leaf_positions, axis=1)
+            errors, basis = self._projection.held_out(self.method.options.center), self._projection.hierarchy
+            return errors if basis is self.hierarchy else basis.aggregate(errors)[:, self.hierarchy.leaf_positions]
         return self._projected_leaves(residuals.rows)
 
     def _projected_leaves(self, rows: Floats) -> Floats:

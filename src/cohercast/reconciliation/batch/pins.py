@@ -18,6 +18,12 @@ _MOST_STEPS = 300
 _STALE = 4  # the change in the number of pins at which the preconditioner is made again
 
 
+def select(flags: Flags, yes: Floats, no: Floats) -> Floats:
+    """`np.where` for (rows, nodes), without its mispredicted branches. `yes` and `no` may be one row for all."""
+    chosen: Floats = _kernels.variant("linear").select(flags, yes, no)
+    return chosen
+
+
 class Pinning:
     """What all rows share, for W = D + w F'F."""
 
@@ -56,6 +62,7 @@ class PinnedRows:
         _, self._factor, self._weight = shared.projection.covariance
         self.iterates = in_lanes and len(self._factor) > 0
         self._moves = np.zeros((rows, len(self._factor)))
+        self._moved: Floats | None = None  # the forecasts plus F't
         self._pin_share = np.nan
 
     def solve(
@@ -72,12 +79,14 @@ class PinnedRows:
             return self._one_by_one(base, pins, targets, give)
         shared, self._pins = self._shared, pins
         pinned = shared.give if give is None else np.maximum(give / (1 + give * shared.precisions), shared.give)
-        self._variances = np.where(pins, pinned, shared.diagonal)
+        self._variances = select(pins, pinned, shared.diagonal)
         self._factors.factorise(self._variances)
         self._variances[:, shared.absent] = 0  # their values follow from the leaves'
         self._kept = None if give is None else pinned * shared.precisions  # of a pinned node's own forecast
         self._refines = give is None and bool(pins[:, shared.give > 0].any())
-        moved = base + self._moves[rows] @ self._factor if self.iterates else base
+        if self.iterates and self._moved is None:
+            self._moved = base.copy()
+        moved = base if self._moved is None else self._moved[rows]
         values, pull = self._project(moved, targets)
         if self.iterates and not self._descend(rows, moved, values, pull, roughness):
             self._factors = None
@@ -87,17 +96,16 @@ class PinnedRows:
         forces += pull
         return shared.projection.completed(values), forces
 
-    def _project(self, moved: Floats, targets: Floats | float) -> tuple[Floats, Floats]:
+    def _project(self, moved: Floats, targets: Floats) -> tuple[Floats, Floats]:
         """The projection by D alone, and C'z."""
-        values = np.where(
-            self._pins, targets if self._kept is None else targets + self._kept * (moved - targets), moved
-        )
+        pinned = targets if self._kept is None else targets + self._kept * (moved - targets)
+        values = select(self._pins, pinned, moved)
         pull = self._factors.pull(values)
         values -= self._variances * pull
         if self._refines:  # takes back what the aggregates gave
             np.copyto(values, targets, where=self._pins)
             more = self._factors.pull(values)
-            values = np.where(self._pins, targets, values - self._variances * more)
+            values = select(self._pins, targets, values - self._variances * more)
             pull += more
         return values, pull
 
@@ -118,10 +126,10 @@ class PinnedRows:
         enough = max(roughness, _EPSILON) ** 2 * size
         for _ in range(_MOST_STEPS):
             if not (going := size > np.maximum(enough, _PRECISE**2 * (moves**2).sum(axis=1) / self._weight)).any():
-                self._moves[rows] = moves
+                self._moves[rows], self._moved[rows] = moves, moved
                 return True
             shift = direction @ factor
-            change, more = self._project(shift, 0.0)
+            change, more = self._project(shift, np.zeros(shift.shape[1]))
             curvature = direction / self._weight + ((shift - change) * precisions) @ factor.T
             step = np.divide(size, np.einsum("rt,rt->r", direction, curvature), out=0 * size, where=going)[:, None]
             for total, part in ((moved, shift), (values, change), (pull, more)):

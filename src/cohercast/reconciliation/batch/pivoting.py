@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cohercast._checks import Floats
 from cohercast.reconciliation.absent import Flags
 from cohercast.reconciliation.batch.bounds import Bounds
-from cohercast.reconciliation.batch.pins import PinnedRows, Pinning
+from cohercast.reconciliation.batch.pins import PinnedRows, Pinning, select
 from cohercast.reconciliation.projection import Projection
 
 Sides: TypeAlias = NDArray[np.int8]  # -1 at the lower bound, 1 at the upper, and 0 if free
@@ -61,7 +61,8 @@ class Pivoting:
 
     def _outside(self, values: Floats, tolerance: Floats) -> Sides:
         lower, upper = self._bounds
-        return (values - tolerance > upper).view(np.int8) - (values + tolerance < lower).view(np.int8)
+        sides = -(values + tolerance < lower).view(np.int8)
+        return sides + (values - tolerance > upper) if upper.min() < np.inf else sides
 
     def _pivot(self, base: Floats, sides: Sides, tolerance: Floats, result: Floats, rough: int) -> Flags:
         """Fills the rows of `result` that reach their optimum, and returns the others."""
@@ -69,7 +70,7 @@ class Pivoting:
         fewest, patience = np.full(len(base), base.shape[1] + 1), np.full(len(base), _PATIENCE)
         rough *= batch.iterates
         while len(rows):
-            pins, targets = sides != 0, np.where(sides < 0, *self._bounds)
+            pins, targets = sides != 0, select(sides < 0, *self._bounds)
             pins[:, self._fixed], targets[:, self._fixed] = True, base[:, self._fixed]
             values, multipliers = batch.solve(rows, base, pins, targets, roughness=_ROUGH * (rough > 0))
             multipliers *= self._pinning.variances  # in the data's units
@@ -77,7 +78,7 @@ class Pivoting:
             wanted = sides * (multipliers <= tolerance) + self._outside(values, tolerance) * ~pins
             count, sides = np.count_nonzero(wanted != sides, axis=1), wanted
             if rough:
-                rough = (rough - 1) * bool(count.any())
+                rough = (rough - 1) * bool(np.median(count))  # once most rows have settled, the rest go on alone
                 continue
             patience, fewest = np.where(count < fewest, _PATIENCE, patience - 1), np.minimum(fewest, count)
             if not (going := (count > 0) & (patience > 0)).all():

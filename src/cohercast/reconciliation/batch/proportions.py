@@ -94,7 +94,11 @@ class Split(Method):
     def share_sums(self, history: ArrayLike | None, earlier: ShareSums | None = None) -> ShareSums:
         leaves, starts = self._past_leaves(history), np.flatnonzero(np.diff(self.group_of, prepend=-1, append=-1))
         relative = self.options.proportions == "average_proportions"
-        sums, counts = _kernels.variant("linear").sum_shares(leaves, starts, self.group_of[starts[:-1]], relative)
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums = None if relative else np.ones(len(leaves)) @ leaves  # enough, unless there are gaps
+        counts = np.full(len(self.anchors), float(len(leaves)))
+        if sums is None or not np.isfinite(sums).all():
+            sums, counts = _kernels.variant("linear").sum_shares(leaves, starts, self.group_of[starts[:-1]], relative)
         if counts.min() < len(leaves) and np.isinf(leaves).any():
             refuse_values("history", self.hierarchy.aggregate(leaves), self.hierarchy, allow_gaps=True)
         return ShareSums(sums, counts) if earlier is None else ShareSums(earlier.sums + sums, earlier.counts + counts)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
-from scipy.linalg.blas import daxpy
 
 from cohercast._checks import Floats, whole_number
+from cohercast._kernels import tally
 from cohercast._tables import Table
 from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.predictability.results import ratio
@@ -20,7 +21,7 @@ from cohercast.reconciliation.forecast import Forecast
 
 _BASE_FORGETTING = 0.995
 _SHORTEST_WINDOW = 12
-_CRPS_QUANTILES = 8
+_CRPS_NODES, _CRPS_WEIGHTS = np.polynomial.legendre.leggauss(8)
 
 
 def evaluate(
@@ -60,31 +61,31 @@ def evaluate(
     CRPS is taken from the same eight quantiles before and after.
     """
     hierarchy, (before, actual) = forecast.hierarchy, _aligned(forecast, base, outcome, skip)
+    error = actual - before
     if base_variance is None:
-        spread = _trailing_variance((actual - before) ** 2, whole_number("delay", delay or hierarchy.period))
+        lag = min(whole_number("delay", delay or hierarchy.period), len(error))
+        spread = tally.trailing_squares(_rows(error, error[0].size), _BASE_FORGETTING, lag).reshape(error.shape)
     else:
         spread = np.broadcast_to(by_label("base_variance", base_variance, hierarchy.nodes), before.shape)
-    before, actual, spread = before[skip:], actual[skip:], spread[skip:]
-    after = forecast.mean[skip:]
-    errors = actual - before, actual - after
-    paired = ~np.isnan(errors[0] + errors[1])
-    columns = {"rrmse": _rrmse(*(_by_level(hierarchy, error * error, paired) for error in errors))}
+    before, actual, after, error = before[skip:], actual[skip:], forecast.mean[skip:], error[skip:]
+    squares = np.square(error), np.square(actual - after)
+    gaps = squares[0] + squares[1]
+    columns = {"rrmse": _rrmse(*(_by_level(hierarchy, values, gaps) for values in squares))}
     if without_feedback is not None:
         plain = actual - _aligned(forecast, without_feedback.mean, outcome, skip)[0][skip:]
-        own = _rrmse(*(_by_level(hierarchy, error * error, paired) for error in (errors[0], plain)))
+        own = _rrmse(*(_by_level(hierarchy, values, gaps) for values in (squares[0], plain**2)))
         columns |= {"from_reconciling": own, "from_feedback": columns["rrmse"] - own}
+    del squares
 
-    covered, deviation, normal = _covered(forecast, actual, skip, level), np.sqrt(spread), NormalDist().inv_cdf
-    paired &= ~np.isnan(deviation)
-    if not (unknown := np.isnan(covered)).all():
-        paired &= ~unknown
-    values = {
-        "coverage_before": np.abs(errors[0]) <= normal((1 + level) / 2) * deviation,
-        "coverage_after": covered,
-        "crps_before": crps(errors[0], lambda q: normal(q) * deviation),
-        "crps_after": np.nan * actual if unknown.all() else crps(actual, lambda q: forecast.quantile(q)[skip:]),
-    }
-    columns |= {name: _by_level(hierarchy, value, paired) for name, value in values.items()}
+    covered, deviation, normal = _covered(forecast, actual, skip, level), np.sqrt(spread[skip:]), NormalDist().inv_cdf
+    gaps += deviation
+    if has_intervals := not np.isnan(covered).all():
+        gaps += covered
+    mean = partial(_by_level, hierarchy, gaps=gaps)
+    columns["coverage_before"] = mean(np.abs(error) <= normal((1 + level) / 2) * deviation)
+    columns["coverage_after"] = mean(covered)
+    columns["crps_before"] = mean(crps(error, lambda _: deviation, normal))
+    columns["crps_after"] = mean(crps(actual, lambda q: forecast.quantile(q)[skip:]) if has_intervals else covered)
 
     length = min(whole_number("length", length, least=6), len(actual) // 2)
     columns |= {name: np.full(len(hierarchy.levels), np.nan) for name in ("scp", "lur_before", "lur_after")}
@@ -138,9 +139,9 @@ def feedback_prospect(forecast: Forecast, outcome: ArrayLike, skip: int = 0, del
     hierarchy, actual = forecast.hierarchy, _aligned(forecast, forecast.mean, outcome, skip)[1]
     errors, lag = (actual - forecast.mean)[skip:], whole_number("delay", delay or hierarchy.period)
     now, earlier = errors[lag:], errors[:-lag]
-    paired, middle = ~np.isnan(now + earlier), len(now) // 2
+    gaps, middle = now + earlier, len(now) // 2
     cross, power, total = (
-        np.array([_by_level(hierarchy, values[half], paired[half]) for half in (slice(middle), slice(middle, None))])
+        np.array([_by_level(hierarchy, values[half], gaps[half]) for half in (slice(middle), slice(middle, None))])
         for values in (now * earlier, earlier**2, now**2)
     )
     multiple = ratio(cross, power)[::-1]
@@ -157,19 +158,15 @@ def coverage(
     return Table({"level": names * len(levels), "nominal": np.repeat(levels, len(names)), "coverage": np.ravel(shares)})
 
 
-def crps(outcome: Floats, quantile: Callable[[float], Floats]) -> Floats:
+def crps(outcome: Floats, quantile: Callable[[float], Floats], scale: Callable[[float], float] = lambda _: 1) -> Floats:
     """The continuous ranked probability score: twice the pinball loss, integrated over q by Gauss and Legendre's rule.
 
     The rule's error changes sign with the outcome, so a mean of these is far more exact than any one of them.
-    `quantile` must return a new array.
+    Each quantile is multiplied by its `scale`.
     """
-    nodes, weights = np.polynomial.legendre.leggauss(_CRPS_QUANTILES)
-    total = np.zeros(outcome.size)
-    for q, weight in zip((nodes + 1) / 2, weights, strict=True):
-        excess = quantile(q).reshape(-1)
-        excess -= outcome.reshape(-1)
-        total = daxpy(excess, total, a=-weight * q)
-        total = daxpy(np.maximum(excess, 0, out=excess), total, a=weight)
+    total, outcomes = np.zeros(outcome.size), np.ravel(outcome)
+    for q, weight in zip((_CRPS_NODES + 1) / 2, _CRPS_WEIGHTS, strict=True):
+        tally.add_pinball(total, outcomes, np.ravel(quantile(q)), scale(q), q, weight)
     return total.reshape(outcome.shape)
 
 
@@ -187,36 +184,20 @@ def _aligned(forecast: Forecast, base: ArrayLike, outcome: ArrayLike, skip: int)
 
 
 def _covered(forecast: Forecast, actual: Floats, skip: int, level: float) -> Floats:
-    if np.isnan(forecast.variance).all():
-        return np.full(actual.shape, np.nan)
     lower, upper = (limit[skip:] for limit in forecast.interval(level))
     return np.asarray(((lower <= actual) & (actual <= upper)) + 0 * (lower + actual))
 
 
-def _by_level(hierarchy: Hierarchy, values: NDArray[Any], known: NDArray[np.bool_] | None = None) -> Floats:
-    """The mean of what is known; by default, of what is not NaN."""
-    known = ~np.isnan(values) if known is None else known
-    sums, counts = (
-        np.bincount(hierarchy.level_index, np.einsum("ij->j", v.reshape(-1, v.shape[-1]), dtype=float))
-        for v in (np.where(known, values, 0), known)
-    )
-    return np.asarray(ratio(sums, counts))
+def _rows(values: NDArray[Any], width: int) -> Floats:
+    return np.ascontiguousarray(values, float).reshape(-1, width)
+
+
+def _by_level(hierarchy: Hierarchy, values: NDArray[Any], gaps: Floats | None = None) -> Floats:
+    """The mean over the places where `gaps` is not NaN; by default, where the values are not."""
+    rows = _rows(values, len(hierarchy.nodes))
+    sums = tally.known_sums(rows, rows if gaps is None else _rows(gaps, len(hierarchy.nodes)))
+    return np.asarray(ratio(*(np.bincount(hierarchy.level_index, each) for each in sums)))
 
 
 def _rrmse(before: Floats, after: Floats) -> Floats:
     return np.asarray(100 * (1 - np.sqrt(ratio(after, before))))
-
-
-def _trailing_variance(squares: Floats, delay: int) -> Floats:
-    from scipy.signal import lfilter
-
-    known = ~np.isnan(squares)
-    counted = known.reshape(len(known), -1)[:, :1].reshape(-1, *[1] * (known.ndim - 1))
-    if (known != counted).any():  # usually, all nodes have their gaps together
-        counted = known
-    sums, weights = (
-        lfilter([1.0], [1.0, -_BASE_FORGETTING], v, axis=0) for v in (np.where(known, squares, 0), 1.0 * counted)
-    )
-    variance = np.full(squares.shape, np.nan)
-    variance[delay:] = ratio(sums, weights)[: max(len(squares) - delay, 0)]
-    return variance

@@ -62,7 +62,7 @@ class PinnedRows:
         _, self._factor, self._weight = shared.projection.covariance
         self.iterates = in_lanes and len(self._factor) > 0
         self._moves = np.zeros((rows, len(self._factor)))
-        self._moved: Floats | None = None  # the forecasts plus F't
+        self._moved = np.zeros((0, 0))  # the forecasts plus F't, from the first solve on
         self._pin_share = np.nan
 
     def solve(
@@ -84,9 +84,9 @@ class PinnedRows:
         self._variances[:, shared.absent] = 0  # their values follow from the leaves'
         self._kept = None if give is None else pinned * shared.precisions  # of a pinned node's own forecast
         self._refines = give is None and bool(pins[:, shared.give > 0].any())
-        if self.iterates and self._moved is None:
+        if self.iterates and not len(self._moved):
             self._moved = base.copy()
-        moved = base if self._moved is None else self._moved[rows]
+        moved = self._moved[rows] if self.iterates else base
         values, pull = self._project(moved, targets)
         if self.iterates and not self._descend(rows, moved, values, pull, roughness):
             self._factors = None

@@ -326,6 +326,10 @@ class OnlineReconciler:
     def from_bytes(cls, content: bytes) -> OnlineReconciler:
         return cls.load(io.BytesIO(content))
 
+    def __copy__(self) -> OnlineReconciler:
+        """Shares nothing that changes, so either can go on alone."""
+        return self._of(self._state.copy(), deepcopy(self.notes))
+
     __getstate__ = to_bytes
 
     def __setstate__(self, content: bytes) -> None:

@@ -43,6 +43,19 @@ class State:
                 else:  # the padding too, which may be divided by
                     model.state.view(memory, name)[...] = field.initial
 
+    def copy(self) -> "State":
+        old = self.model
+        model = Model(old.hierarchy, old.settings, old.regressors, old.takes_stated, old.constants)
+        with self.engine:
+            other = State(model, self.engine.position)
+            for mine, theirs in zip(self._memory, other._memory, strict=True):
+                theirs[...] = mine
+        return other
+
+    @property
+    def _memory(self) -> list[Floats]:
+        return [*self.engine.states, *self.engine.queues]
+
     def __iter__(self) -> Iterator[Key]:
         return iter(shapes(self.model))
 

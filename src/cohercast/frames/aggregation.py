@@ -101,17 +101,17 @@ def aggregate_time(frame: Any, blocks: Hierarchy, columns: Sequence[str] = (TARG
     periods, summing = -(-timeline.length // period), blocks.summing_matrix
     ends = period * np.arange(periods)[:, None] + summing.indices[summing.indptr[1:] - 1]
     node, cycle = np.nonzero(timeline.length > ends.T)
-    series = np.repeat(np.arange(len(ids.distinct)), len(node))
-    node, cycle = np.tile(node, len(ids.distinct)), np.tile(cycle, len(ids.distinct))
-    order = np.lexsort((cycle, blocks.level_index[node], series))
-    series, cycle, node = series[order], cycle[order], node[order]
-    table = {ID: ids.distinct.take(series), TIME: timeline.labels(ends[cycle, node])}
-    table |= {"level": pa.array(blocks.level_labels).take(node), "node": pa.array(blocks.nodes).take(node)}
+    order = np.lexsort((cycle, blocks.level_index[node]))
+    cycle, node = cycle[order], node[order]
+    series, block = np.indices((len(ids.distinct), len(node)), np.int32).reshape(2, -1)
+    of_blocks = {TIME: timeline.labels(ends[cycle, node])}
+    of_blocks |= {"level": pa.array(blocks.level_labels).take(node), "node": pa.array(blocks.nodes).take(node)}
+    table = {ID: ids.distinct.take(series)} | {name: labels.take(block) for name, labels in of_blocks.items()}
     for name, array in zip(
         columns, panels(rows, columns, timeline.positions(times), ids.codes.astype(np.intp), [ID, TIME]), strict=True
     ):
         whole = np.pad(array, ((0, -len(array) % period), (0, 0)), constant_values=np.nan)
-        table[name] = _nullable(blocks.aggregate(whole.T.reshape(-1, periods, period))[series, cycle, node])
+        table[name] = _nullable(blocks.aggregate(whole.T.reshape(-1, periods, period))[:, cycle, node])
     return rows.as_given(rows.alike(pa.table(table)))
 
 

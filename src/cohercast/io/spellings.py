@@ -1,6 +1,7 @@
 """Text cells as numbers and times. A spelling is used only if it fits every cell and no other gives another answer."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,10 @@ _NUMBER = {  # by decimal mark; groups of thousands are optional, and _ stands f
 
 def looks_numeric(cells: Any) -> bool:
     """A wholly empty column counts. So do amounts such as 3%, $5 or (2), to be refused rather than pass for labels."""
+    with suppress(pa.ArrowInvalid):  # in a wide table, compiling the patterns for each column takes most of the time
+        (sample := _sample(cells))[:8].cast(pa.float64())  # a cast that fails on every cell is slow
+        sample.cast(pa.float64())
+        return True
     return _mostly(
         cells, "|".join([*_NUMBER.values(), r"^[-+]?[\d.,_]+(%|\p{Sc})$|^[-+]?\p{Sc}_?[-+]?\d|^\([\d.,]+\)$"])
     )
@@ -31,9 +36,13 @@ def looks_dated(cells: Any) -> bool:
     return not looks_numeric(cells) and _mostly(cells, r"\d\d")
 
 
-def _mostly(cells: Any, pattern: str) -> bool:
+def _sample(cells: Any) -> Any:
     filled = cells.drop_null()
-    sample = _tidy(filled.take(np.arange(0, len(filled), 1 + len(filled) // 500))).drop_null()
+    return filled.take(np.arange(0, len(filled), 1 + len(filled) // 500))
+
+
+def _mostly(cells: Any, pattern: str) -> bool:
+    sample = _tidy(_sample(cells)).drop_null()
     return bool(2 * pc.sum(pc.match_substring_regex(sample, pattern), min_count=0).as_py() >= len(sample))
 
 

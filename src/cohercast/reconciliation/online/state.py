@@ -36,12 +36,16 @@ class State:
     def __init__(self, model: Model, position: tuple[int, bool, bool] = (0, False, False)) -> None:
         self.model, self.engine = model, Engine(model)
         self.engine.position = position
+        first, *others = self.engine.states
         for name, field in model.state.fields.items():
-            for memory in self.engine.states if np.any(field.initial) else ():
+            if np.count_nonzero(field.initial):
+                initial = model.state.view(first, name)
                 if np.ndim(field.initial):
-                    model.state.write(memory, name, field.initial)
+                    model.state.write(first, name, field.initial)
                 else:  # the padding too, which may be divided by
-                    model.state.view(memory, name)[...] = field.initial
+                    initial[...] = field.initial
+                for memory in others:
+                    model.state.view(memory, name)[...] = initial
 
     def copy(self) -> "State":
         old = self.model

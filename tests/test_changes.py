@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cohercast as cc
-from benches.synthetic import DAY, TREE, stream
+from benches.synthetic import DAY, TREE, retail, stream
 from tests import twins
 from tests.twins import assert_close, assert_coherent, assert_identical
 
@@ -97,6 +97,20 @@ def test_a_warm_start_gives_intervals_at_every_horizon(settings):
     r.issue(f.mean[0])
     with pytest.raises(RuntimeError, match="before the first"):
         r.warm_start(residuals)
+
+
+def test_hundreds_of_overlapping_overrides_give_the_least_move(rng):
+    h = retail(14)
+    base, _, outcome = stream(h, 6)
+    f, goal = cc.reconcile(base, h, "wls_var", outcome - base), h.aggregate(rng.normal(50, 3, (6, len(h.leaves))))
+    held = rng.random(goal.shape) < 0.3
+    held[:, h.leaf_positions] = False
+    assert held.sum() > 200
+    result = f.overridden(np.where(held, goal, np.nan)).mean
+    for row, own in enumerate(held):
+        deviations = np.sqrt(f.variance[row, h.leaf_positions])
+        moves = np.linalg.lstsq(h.summing_matrix[own].toarray() * deviations, (goal - f.mean)[row, own])[0]
+        assert_close(result[row], f.mean[row] + h.aggregate(moves * deviations))
 
 
 def test_an_override_moves_the_leaves_under_it_by_their_variances():

@@ -6,6 +6,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pyarrow as pa
 
 from cohercast.frames import fleets, hierarchies, output, overrides
 from cohercast.frames.columns import TARGET, Frame
@@ -58,7 +59,7 @@ def reconcile_online(
         if not past and not held:
             left = ~fleets.reconcile_alike(rows, by, new, chosen, columns)
         places = np.flatnonzero(left)
-        for label, part, members in rows.subset(left).groups(by) if len(places) else ():
+        for label, part, members in _in_arrow(rows.subset(left)).groups(by) if len(places) else ():
             part.pandas = None  # its result is read by position
             if past and label not in past:
                 raise ValueError(f"fitted has no rows for {by} {label!r}")
@@ -75,3 +76,10 @@ def reconcile_online(
     return frame.shuffle(on=by).map_partitions(
         lambda part: by_group(Frame(part, "frame")) if len(part) else empty, meta=empty
     )
+
+
+def _in_arrow(rows: Frame) -> Frame:
+    """Small parts of a pandas frame are slow to cut and read. Arrow takes only text as columns' names."""
+    if rows.pandas is None or not all(isinstance(name, str) for name in rows.names):
+        return rows
+    return rows.derived(nw.from_native(pa.table({name: rows.array(name) for name in rows.names}), eager_only=True))

@@ -205,7 +205,7 @@ class Hierarchy:
         return nodes if self._order is None else nodes.take(np.argsort(self._order), axis=1)
 
     def __eq__(self, other: object) -> bool:
-        return (
+        return self is other or (
             isinstance(other, Hierarchy)
             and (self.nodes, self.leaves, self.period) == (other.nodes, other.leaves, other.period)
             and (self.aggregation_matrix != other.aggregation_matrix).nnz == 0

@@ -195,6 +195,24 @@ def test_hubverse_files_and_rows_by_model_equal_columns_by_model(run, tmp_path):
     assert "no outcomes of 'cases'" in run("score hub --series deaths.csv", 2)
     assert "--series" in run("score hub", 2)
 
+    hub = hub.rename(columns={"model": "model_id"})
+    hub.to_csv("resaved.csv", index=False, date_format="%d %b %Y %H:%M")
+    run("score resaved.csv --series truth.csv --json hub.json")
+    assert repr(cc.Summary.load("hub.json").metrics()) == expected
+    hub.assign(model_id=["A-X", *hub["model_id"][1:]]).to_csv("slip.csv", index=False)
+    assert "the models 'A-X' and 'a-x'" in run("score slip.csv --series truth.csv", 2)
+    hub.assign(target=[None, *hub["target"][1:]]).to_csv("slip.csv", index=False)
+    assert "column 'target', row 2 is empty" in run("score slip.csv --series truth.csv", 2)
+
+
+def test_a_slip_in_a_name_of_the_series_is_refused_but_a_like_named_series_is_not():
+    cv, series = cross_validation(cc.Hierarchy.from_edges({"US": ["01", "02"]}), 2, 3)
+    both = pd.concat([series, series[series["unique_id"] == "US"].assign(unique_id="us", y=0.0)])
+    pd.testing.assert_frame_equal(cc.frames.score(cv, both), cc.frames.score(cv, series))
+    series.loc[0, "unique_id"] = "us"
+    with pytest.raises(ValueError, match="row 0: 'us' has only times that 'US' lacks"):
+        cc.frames.score(cv, series)
+
 
 def test_the_other_columns_beside_a_target_column_are_its_models(run, rng):
     wide = pd.DataFrame(rng.normal(size=(96, 3)), pd.date_range("2024-01-01", periods=96, freq="h"), ["Real", "a", "b"])

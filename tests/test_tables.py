@@ -125,7 +125,7 @@ def test_a_fable_is_its_own_hierarchy(run):
 def test_bounds(run):
     Path("in.csv").write_text("unique_id,ds,m\ntotal,1,100\na,1,30\nb,1,61\n")
     Path("h.csv").write_text("parent,child\ntotal,a\ntotal,b\n")
-    Path("bounds.csv").write_text("unique_id,lower,upper\ntotal,,93\na,0,\n")
+    Path("bounds.csv").write_text("unique_id,lower,upper\ntotal,-Inf,93\na,0,\n")
     run(f"reconcile in.csv --hierarchy h.csv --bounds bounds.csv {OLS}")
     assert_allclose(pd.read_parquet("out.parquet")["m/ols"], [93, 31, 62])
 

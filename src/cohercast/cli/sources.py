@@ -63,7 +63,7 @@ class Sources:
         self._refuse("is not for hubverse files", *_PREFIXES)
         if len(self.series) != 1 or (truth := self._series(0)) is None:
             raise ValueError("hubverse files hold no outcomes; give the hub's target data with one --series")
-        for target, frame, known, notes in hubverse.tasks(files, truth):
+        for target, frame, known, notes in hubverse.tasks(files, truth, self.dialect.date_format):
             windows = self._of_table(frame, known)
             windows.notes = notes
             yield target, windows

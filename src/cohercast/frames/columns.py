@@ -6,6 +6,7 @@ from decimal import Decimal
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
+from unicodedata import normalize
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -170,11 +171,13 @@ class Frame:
             return Coded(merged.codes[codes], merged.distinct)
         return Coded(codes, distinct)
 
-    def numbers(self, name: str) -> Floats:
-        """With NaN for gaps."""
+    def numbers(self, name: str, gap: float = np.nan) -> Floats:
+        """With NaN for gaps. The value `gap` counts as one too."""
         column = self.column(name)
         plain = column.dtype.is_numeric() and not column.dtype.is_decimal()
         values = np.asarray(column.cast(nw.Float64).to_numpy(), float) if plain else self._spelled_numbers(name)
+        if not np.isnan(gap):
+            values = np.where(values == gap, np.nan, values)
         if not (np.fmax.reduce(values) <= LARGEST_VALUE and np.fmin.reduce(values) >= -LARGEST_VALUE):
             for row in np.flatnonzero(np.abs(values) > LARGEST_VALUE):
                 raise ValueError(f"{self.place(name, row)} holds {values[row]}; leave a missing value empty")
@@ -346,6 +349,11 @@ def plain_times(stamps: NDArray[np.int64], kind: str | None) -> NDArray[Any]:
 
 def shorten(names: Sequence[Any]) -> str:
     return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+
+
+def loosely_spelled(name: str) -> str:
+    """The same for names that a slip may have made of one."""
+    return normalize("NFKC", name).casefold().strip(" .")
 
 
 def require_one_kind(*columns: Times) -> None:

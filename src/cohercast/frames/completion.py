@@ -1,14 +1,12 @@
 """Rows for the nodes that a frame of forecasts leaves out."""
 
-from unicodedata import normalize
-
 import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from cohercast.frames.aligned import Aligned
-from cohercast.frames.columns import CUTOFF, ID, TIME, Frame, encode
+from cohercast.frames.columns import CUTOFF, ID, TIME, Frame, encode, loosely_spelled
 from cohercast.hierarchy import Hierarchy
 
 
@@ -40,7 +38,7 @@ def with_all_nodes(frame: Frame, hierarchy: Hierarchy) -> Frame:
 
 def _refuse_misspelt(frame: Frame, nodes: list[str], absent: NDArray[np.bool_]) -> None:
     """A slip in a hierarchy's file makes one node two, of which the second would pass for having no forecasts."""
-    folded = [normalize("NFKC", name).casefold().strip(" .") for name in nodes]
+    folded = list(map(loosely_spelled, nodes))
     present = {folded[i]: nodes[i] for i in np.flatnonzero(~absent)}
     if twins := [i for i in np.flatnonzero(absent) if folded[i] in present]:
         raise ValueError(

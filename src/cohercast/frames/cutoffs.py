@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cohercast._checks import Floats, Integers, refuse_dense
 from cohercast.evaluation.tally import numbered
 from cohercast.frames import panel, scored
-from cohercast.frames.columns import CUTOFF, ID, PANEL_LIMIT, TARGET, TIME, Frame, shorten
+from cohercast.frames.columns import CUTOFF, ID, PANEL_LIMIT, TARGET, TIME, Frame, loosely_spelled, shorten
 from cohercast.frames.origins import season_of
 from cohercast.frames.timeline import Timeline
 from cohercast.frames.windows import Windows
@@ -86,7 +87,23 @@ def _numbers_in(past: Frame, names: Any) -> Integers:
     numbers = np.array([position.get(str(name), -1) for name in ids.distinct.to_pylist()])
     if len(absent := np.setdiff1d(np.arange(len(names)), numbers)):
         raise ValueError(f"{past.source} has no rows for {shorten(names.take(absent).to_pylist())}")
+    if numbers.min() < 0:
+        _refuse_misspelt(past, numbers >= 0)
     return np.asarray(numbers[ids.codes])
+
+
+def _refuse_misspelt(past: Frame, wanted: NDArray[np.bool_]) -> None:
+    """A slip in some rows' name would pass for a series without forecasts, and leave gaps in the real one."""
+    ids, times = past.coded(ID), past.coded(TIME).codes
+    names = [str(name) for name in ids.distinct.to_pylist()]
+    scored_as = {loosely_spelled(names[code]): code for code in np.flatnonzero(wanted)}
+    twins = ((code, scored_as.get(loosely_spelled(names[code]))) for code in np.flatnonzero(~wanted))
+    stray, own = next((pair for pair in twins if pair[1] is not None), (0, None))
+    if own is not None and not np.isin(times[ids.codes == stray], times[ids.codes == own]).any():
+        raise ValueError(
+            f"{past.place(ID, (ids.codes == stray).argmax())}: {names[stray]!r} has only times that {names[own]!r} "
+            "lacks; if they are one series, spell them alike, and if not, leave it out"
+        )
 
 
 def _inferred(number: Integers, due: Integers, past_number: Integers, past_ticks: Integers) -> Integers:

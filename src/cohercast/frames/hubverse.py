@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cohercast.evaluation.tally import numbered
-from cohercast.frames import scored
-from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, require_one_kind, shorten
+from cohercast.frames import dates, scored
+from cohercast.frames.columns import CUTOFF, ID, TARGET, TIME, Frame, encode, loosely_spelled, require_one_kind, shorten
 
 MARK, _LEVEL, _VALUE, _TASK, _DUE = "output_type", "output_type_id", "value", "target", "target_end_date"
 TEXTS = (_LEVEL, "model_id")
@@ -41,9 +42,13 @@ def files_in(path: Path) -> list[Path]:
     return sorted(file for file in rounds if file.suffix in (".csv", ".gz", ".parquet")) or [path]
 
 
-def tasks(files: Mapping[Path, Frame], truth: Frame) -> Iterator[tuple[str, Frame, Frame, list[str]]]:
+def tasks(
+    files: Mapping[Path, Frame], truth: Frame, date_format: str | None
+) -> Iterator[tuple[str, Frame, Frame, list[str]]]:
     """For each target: its name, a long frame of every model's quantiles, its truth, and what was left out."""
-    parts = [_quantile_rows(path, frame) for path, frame in files.items()]
+    if ID not in truth.names:
+        raise ValueError(f"{truth.source} has no column 'location', which a hub's target data needs")
+    parts = [_quantile_rows(path, frame, date_format) for path, frame in files.items()]
     rows = pa.concat_tables(parts, promote_options="permissive")
     source = str(next(iter(files))) + f" and {len(files) - 1:,} more" * (len(files) > 1)
     if not len(rows):
@@ -61,6 +66,7 @@ def tasks(files: Mapping[Path, Frame], truth: Frame) -> Iterator[tuple[str, Fram
         raise ValueError(f"{truth.source} needs a column {_TASK!r}, as there are forecasts of {shorten(targets)}")
     for target in targets:
         own = Frame(rows.filter(pc.equal(rows[_TASK], target)), source)
+        _refuse_misspelt(own)
         frame, notes = _by_model(own, known := _truth_of(truth, target))
         yield target, frame, known, left_out + notes
 
@@ -71,22 +77,40 @@ def _text(frame: Frame, name: str, default: str = "") -> Any:
     return pc.utf8_trim_whitespace(frame.column(name).to_arrow().cast(pa.string()))
 
 
-def _quantile_rows(path: Path, frame: Frame) -> pa.Table:
+def _quantile_rows(path: Path, frame: Frame, date_format: str | None) -> pa.Table:
     # A hub names each file after its round and its model.
     model = re.sub(r"^\d{4}-\d\d-\d\d-", "", path.name.removesuffix(".gz").rpartition(".")[0])
     frame.column(_DUE)  # refuses a file without it
     table = {CUTOFF: frame.column(CUTOFF).to_arrow()}
     table |= {ID: _text(frame, ID), _TASK: _text(frame, _TASK, _TASK), "model": _text(frame, "model_id", model)}
-    rows = pa.table(table | {_VALUE: frame.numbers(_VALUE)})
     due, levels = _text(frame, _DUE), pc.replace_substring(_text(frame, _LEVEL), ",", ".")
     kept = pc.and_(pc.equal(pc.utf8_lower(_text(frame, MARK)), "quantile"), pc.not_equal(due, "NA"))
+    places = pc.indices_nonzero(kept).to_numpy()
+    rows, due = pa.table(table | {_VALUE: frame.numbers(_VALUE)}).take(places), encode(due.take(places))
+    for column, name in ((ID, ID), (_TASK, _TASK), ("model", "model_id")):
+        if rows[column].null_count:
+            raise ValueError(f"{frame.place(name, places[pc.index(rows[column].is_null(), True).as_py()])} is empty")
+
+    def fault(code: int, problem: str) -> ValueError:
+        return ValueError(
+            f"{frame.place(_DUE, places[(due.codes == code).argmax()])}: '{due.distinct[code]}' {problem}"
+        )
+
+    spelled = date_format if frame.column(_DUE).dtype == nw.String else None
+    times = dates.parse(due.distinct, spelled, fault) if len(places) else pa.nulls(0)
     try:
-        rows = rows.filter(kept).append_column(_LEVEL, pc.filter(levels, kept).cast(pa.float64()))
-        return rows.append_column(TIME, pc.filter(due, kept).cast(pa.timestamp("us")))
+        rows = rows.append_column(_LEVEL, levels.take(places).cast(pa.float64()))
     except pa.ArrowInvalid as error:
-        raise ValueError(
-            f"{path}: a quantile needs its level in {_LEVEL!r} and an ISO date in {_DUE!r}: {error}"
-        ) from None
+        raise ValueError(f"{path}: a quantile needs its level in {_LEVEL!r}: {error}") from None
+    return rows.append_column(TIME, times.take(due.codes))
+
+
+def _refuse_misspelt(rows: Frame) -> None:
+    """A slip in a model's name would make a model of a few rows, and only the horizons that it has would be scored."""
+    first: dict[str, str] = {}
+    for name in rows.coded("model").distinct.to_pylist():
+        if (other := first.setdefault(loosely_spelled(name), name)) != name:
+            raise ValueError(f"{rows.source} has the models {other!r} and {name!r}; if they are one, spell them alike")
 
 
 def _truth_of(truth: Frame, target: str) -> Frame:

@@ -23,7 +23,7 @@ def read(path: Path, dialect: reading.Dialect) -> Hierarchy:
     frame, naming = None, list[str]()
     if path.suffix.lower() != ".json":
         frame, naming = reading.read_keyed(path, replace(dialect, texts=(LEVEL,)), timed=False)
-        if not naming and not set(reading.EDGE_COLUMNS) <= set(frame.names):
+        if not naming and ID in frame.names and not set(reading.EDGE_COLUMNS) <= set(frame.names):
             return hierarchy(frame)
     try:
         if frame is None:
@@ -76,14 +76,14 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_bounds(path: Path, dialect: reading.Dialect, nodes: Hierarchy) -> dict[Any, tuple[float, float]]:
-    """From a table of unique_id, and lower, upper or both. An empty cell is no bound."""
+    """From a table of unique_id, and lower, upper or both. An empty or infinite cell is no bound."""
     frame = reading.read(path, dialect, timed=False)
     spelled, places = {name.casefold(): name for name in frame.names}, frame.nodes(nodes, ())
     if not {"lower", "upper"} & set(spelled):
         raise ValueError(f"{frame.source} needs a column 'lower' or 'upper'")
     frame.refuse_repeats(places, len(nodes.nodes), [ID])
     lower, upper = (
-        np.nan_to_num(frame.numbers(spelled[side]), nan=free) if side in spelled else np.full(len(places), free)
+        np.nan_to_num(frame.numbers(spelled[side], free), nan=free) if side in spelled else np.full(len(places), free)
         for side, free in (("lower", -np.inf), ("upper", np.inf))
     )
     return {nodes.nodes[i]: pair for i, pair in zip(places, zip(lower, upper, strict=True), strict=True)}

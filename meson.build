@@ -46,9 +46,10 @@ foreach name : [
   extensions += {name: [name, []]}
 endforeach
 # Stages of the tick. Those of the plain recursion are also built with one member of a fleet in each lane.
-fleet_stages = ['queue', 'learners/equal_rows', 'learners/ridges', 'calibrators/plain']
+fleet_stages = ['queue', 'learners/equal_rows', 'learners/ridges', 'means', 'calibrators/plain']
 stages = fleet_stages + [
-  'learners/guard', 'learners/mint', 'learners/window', 'learners/stack', 'learners/nonnegative',
+  'learners/guard', 'learners/mint', 'learners/running_ridges', 'learners/projections', 'learners/sparse_window',
+  'learners/stack', 'learners/nonnegative',
   'learners/feedback', 'learners/combiner', 'calibrators/conformal', 'calibrators/correlation',
 ]
 # The kernels' loops are vectorised by hand and often short: the compiler's own versions only slow them.

@@ -76,12 +76,11 @@ def test_a_hierarchy_too_large_for_the_dense_state_picks_a_window_unless_setting
         cc.OnlineReconciler(retail(3049), forgetting=0.99, strength=1)
 
 
-@pytest.mark.parametrize("window", [None, 300])
-def test_threads_that_blas_starts_during_a_tick_keep_subnormal_numbers(window):
-    program = f"""
+def test_threads_that_blas_starts_during_a_tick_keep_subnormal_numbers():
+    program = """
 import os, numpy as np, scipy.linalg.blas, cohercast as cc
 rng = np.random.default_rng(0)
-r = cc.OnlineReconciler(cc.Hierarchy.from_matrix(rng.random((400, 40))), window={window})
+r = cc.OnlineReconciler(cc.Hierarchy.from_matrix(rng.random((400, 40))), window=300)
 if not os.fork():  # which stops BLAS's threads, until it next needs them
     r.run(rng.normal(size=(3, 440)), rng.normal(size=(3, 40)))
     tiny = np.full((400, 400), 1e-160)

@@ -23,7 +23,9 @@ def fleet(h, members, ticks):
     return (np.stack([one[part] for one in streams], axis=1) for part in (0, 1))
 
 
-@pytest.mark.parametrize("settings", [{}, {"forgetting": 0.99, "strength": 1}, {"window": 5}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"forgetting": 0.99, "strength": 1}, {"window": 5}, {"window": 5, "strength": "mint"}], ids=str
+)
 @pytest.mark.parametrize("h", [TREE, DAY], ids=["tree", "day"])
 def test_each_member_equals_a_lone_reconciler_whatever_its_neighbours_hold(h, settings, isa):
     base, observed = fleet(h, 11, 45)
@@ -160,7 +162,7 @@ def test_work_with_two_workers_continues_after_a_fork():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_while_a_helper_waits_or_ends_does_not_hang():
     base, observed, _ = stream(TREE, 1)
-    windowed = cc.OnlineReconciler(TREE, window=3)  # its caller leaves all of the work to a helper
+    windowed = cc.OnlineReconciler(TREE, window=3, strength="mint")  # its caller leaves all of the work to a helper
     for pause in np.linspace(0, 4e-4, 40):
         windowed.step(base[0], observed[0])
         time.sleep(pause)
@@ -215,8 +217,26 @@ def test_two_threads_on_one_reconciler_never_corrupt_it():
     assert pickle.dumps(shared) == pickle.dumps(serial)
 
 
+def test_no_tick_is_lost_while_the_first_quantiles_enlarge_the_state():
+    (base, observed, _), r, others = stream(TREE, 1), cc.OnlineReconciler(TREE), []
+
+    class Late:
+        """Another thread steps while this is being read."""
+
+        def __array__(self, *_, **__):
+            with ThreadPoolExecutor(1) as pool:
+                others.append(pool.submit(r.step, base[0], observed[0]))
+            return base[0]
+
+    r.step(Late(), observed[0], base_quantiles={0.9: base[0] + 1})
+    assert others
+    assert r.ticks == 1 + sum(other.exception() is None for other in others)
+
+
 @pytest.mark.parametrize(
-    ("ticks", "settings"), [(100_000, {}), (6000, {"batch": 24, "workers": 2}), (100_000, {"window": 4})], ids=str
+    ("ticks", "settings"),
+    [(100_000, {}), (6000, {"batch": 24, "workers": 2}), (100_000, {"window": 4, "strength": "mint"})],
+    ids=str,
 )
 @pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_a_run_at_a_whole_tick(ticks, settings, rng):

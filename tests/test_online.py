@@ -204,23 +204,6 @@ def test_general_constraints_hold_in_the_callers_order(settings):
     assert_allclose(f.mean @ matrix.T, 0, atol=1e-12)
 
 
-@pytest.mark.parametrize("settings", [{}, FIXED, {"forgetting": 0.9, "prior": cc.Prior(3.0)}])
-@pytest.mark.parametrize("h", [TREE, random_hierarchy(130, 140, density=0.02)])
-def test_low_rank_and_dense_forms_agree(h, settings):
-    base, observed, _ = stream(h, 30)
-    base[7, 1] = base[12, -1] = observed[20, 0] = np.nan
-    dense, windowed = (cc.OnlineReconciler(h, window=w, **settings).run(base, observed) for w in (None, 30))
-    assert_close(windowed.mean, dense.mean)
-    assert_close(windowed.variance, dense.variance, 1e-7)
-
-
-def test_a_window_drops_older_rows():
-    base, observed, outcome = stream(TREE, 60)
-    f = cc.OnlineReconciler(TREE, forgetting=0.95, prior=cc.Prior(1.0), window=12).run(base, observed)
-    theta, _ = twins.one_shot(TREE, base[-13:-1], outcome[-13:-1], 0.95, prior=cc.Prior(1.0))
-    assert_close(f.mean[-1], twins.corrected(TREE, base[-1], theta))
-
-
 def test_halves_predict_and_out_agree_with_step():
     base, observed, _ = stream(DAY, 60)
     whole, halves = cc.OnlineReconciler(DAY), cc.OnlineReconciler(DAY)

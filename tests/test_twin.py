@@ -5,7 +5,7 @@ import pytest
 
 import cohercast as cc
 from benches import streams
-from benches.synthetic import DAY, TREE, random_hierarchy, stream
+from benches.synthetic import DAY, TREE, grouped, random_hierarchy, stream
 from tests.reference import tick
 from tests.twins import assert_close
 
@@ -72,6 +72,22 @@ def test_other_shapes(h, settings, isa, rng):
     with_gaps(rng, base, observed)
     r = cc.OnlineReconciler(h, **settings)
     assert_equals_twin(r, r.run(base, observed), base, observed)
+
+
+@pytest.mark.parametrize(
+    "h",
+    [random_hierarchy(9, 14), random_hierarchy(24, 60, density=0.05), grouped(22, 2), random_hierarchy(70, 40)],
+    ids=["two panels", "sparse", "crossed", "nine panels"],
+)
+@pytest.mark.parametrize("settings", [{}, {"forgetting": 0.98, "strength": 0.5, "intervals": "plain"}], ids=str)
+def test_inverses_panels_and_sparse_factors(h, settings, isa, rng):
+    """Long enough for priors to be held. One regressor wakes late, and the other has an outlier."""
+    base, observed, _ = stream(h, 70)
+    regressors = rng.normal(size=(70, 2))
+    regressors[:45, 0], regressors[60, 1] = 0, 1e4
+    base[55, 2] = observed[58, 1] = np.nan
+    r = cc.OnlineReconciler(h, **settings)
+    assert_equals_twin(r, r.run(base, observed, regressors=regressors), base, observed, regressors=regressors)
 
 
 @pytest.mark.parametrize(

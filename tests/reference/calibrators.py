@@ -107,7 +107,7 @@ class Conformal:
         return SimpleNamespace(variance=(below**2 + above**2) / 2 * self.second_moment[level], quantile=quantile)
 
     def learn(self, row, residuals, known, pending, weight):
-        rule, overlap, trust = self.rule, max(pending, 1), min(weight / self.rule.wild_weight, 1)
+        rule, overlap, trust = self.rule, max(pending, 1), min(weight / self.rule.outlier_weight, 1)
         residuals = np.where(abs(residuals) < 1e-14 * abs(row.mean), 0, residuals)
         stated = np.where(residuals > 0, row.stated[1], row.stated[0])
         scale = self.blend(row.scale, stated)

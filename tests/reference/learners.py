@@ -38,6 +38,9 @@ class EqualRows:
         self.mse = self.mse + gain * (error**2 - self.mse)
         return gain
 
+    def past_errors(self):
+        return self.mse
+
     def variances(self, row):
         return [self.mse]
 
@@ -59,7 +62,7 @@ class Guard(EqualRows):
         limit = rule.largest_surprise * self.tolerance
         weight, decay = rule.largest_surprise / surprise if surprise > limit else 1, 1
         comes_back = not self.streak and surprise * rule.recurrence > self.peak
-        if comes_back and min(surprise, self.peak) > max(rule.wild, limit):
+        if comes_back and min(surprise, self.peak) > max(rule.outlier, limit):
             self.tolerance *= rule.recurrence
         self.streak = self.streak + 1 if surprise > limit else 0
         self.peak, self.tolerance = max(rule.forgetting * self.peak, surprise), max(rule.forgetting * self.tolerance, 1)
@@ -76,12 +79,15 @@ class Guard(EqualRows):
         self.size = np.where(self.size > 0, self.size + gain * (squares - self.size), squares)
         return SimpleNamespace(target=target, weight=weight, decay=decay)
 
+    def past_errors(self, guess=None):
+        k, m = self.agg.shape
+        leaves = self.mse[k:] if guess is None else np.full(m, guess)
+        return np.r_[np.where(self.rows[:k] > 0, self.mse[:k], self.agg**2 @ leaves), leaves]
+
     def variances(self, row):
         """By past errors, top-down, and by size."""
-        k, mse, floor = len(self.agg), self.mse.copy(), self.rule.size_floor
-        if not self.seen:
-            mse[k:] = 1e6 * row.inputs[:k] @ row.inputs[:k]
-        mse[:k] = np.where(self.rows[:k] > 0, mse[:k], self.agg**2 @ mse[k:])
+        k, floor = len(self.agg), self.rule.size_floor
+        mse = self.past_errors(None if self.seen else 1e6 * row.inputs[:k] @ row.inputs[:k])
         ratio = np.nan_to_num(np.sqrt(over(row.base**2, self.size, 1.0)), nan=1)
         sized = mse * np.minimum((ratio + floor) / (1 + floor), self.rule.largest_size) ** 2
         return [mse, top_down(self.agg, sized), sized]
@@ -90,8 +96,9 @@ class Guard(EqualRows):
 class Ridges:
     """Keeps every row, and forms K, L and H from them; so it is the twin of the window too."""
 
-    def __init__(self, agg, settings, rule):
-        self.agg, self.settings, self.rule = agg, settings, rule
+    def __init__(self, agg, settings, rule, holding):
+        self.agg, self.settings, self.rule, self.holding = agg, settings, rule, holding
+        self.held, self.age = None, 0
         self.forgetting = np.resize(rule.forgetting, len(rule.strength))
         self.rows, self.weights = [], np.zeros((len(rule.strength), 0))
 
@@ -104,10 +111,29 @@ class Ridges:
         if self.settings.window:
             self.rows, self.weights = self.rows[-self.settings.window :], self.weights[:, -self.settings.window :]
 
+    def present_prior(self, variances, overlap):
+        """D, the regressors' mean squares, and each ridge's strength."""
+        k, m = self.agg.shape
+        squares = np.array([row[1 + k : -m] for row in self.rows]) ** 2
+        power = over(self.weights[0] @ squares, self.weights[0].sum())
+        return variances, power, np.where(self.rule.grows, np.sqrt(overlap), 1) * self.rule.strength
+
+    def hold_prior(self, variances, overlap, decay):
+        if (rule := self.holding) is None:
+            return
+        present, self.age = self.present_prior(variances, overlap), self.age + 1
+        if self.held and self.age <= min(rule.most_rows, rule.share_of_rows * self.weights[0].sum()):
+            self.held = *self.held[:2], self.held[2] * self.forgetting * decay
+            factors = rule.variance_factor, rule.variance_factor, rule.strength_factor
+            if all(((a <= f * b) & (b <= f * a)).all() for a, b, f in zip(self.held, present, factors, strict=True)):
+                return
+        self.held, self.age = present, 1
+
     def propose(self, row, variances, overlap):
         (k, m), x, prior = self.agg.shape, row.inputs.copy(), self.settings.prior
         noise, inputs, errors = np.split(np.reshape(self.rows, (-1, 1 + len(x) + m)), [1, 1 + len(x)], axis=1)
-        power = over(self.weights[0] @ inputs[:, k:] ** 2, self.weights[0].sum())
+        past_errors, power, strengths = self.held or self.present_prior(variances[0], overlap)
+        power = np.broadcast_to(power, len(x) - k)
 
         def prior_of(variances, power):
             precision, pull = np.diag(np.r_[variances[:k], power]), np.zeros((len(x), m))
@@ -115,13 +141,12 @@ class Ridges:
             precision[:k, :k] += pull[:k] @ self.agg.T
             return precision, pull
 
-        precision, pull = prior_of(variances[0], power)
+        precision, pull = prior_of(past_errors, power)
         if isinstance(prior, cc.Prior):
             precision = np.dot(prior.precision, np.eye(len(x)))
             pull = precision @ np.broadcast_to(prior.mean, pull.shape)
         elif prior == "bottom_up":
             pull = 0 * pull
-        strengths = np.where(self.rule.grows, np.sqrt(overlap), 1) * self.rule.strength
         systems = [(w, s, precision, pull) for w, s in zip(self.weights, strengths, strict=True)]
         systems += [(0 * self.weights[0], 1, *prior_of(each, 0 * power)) for each in variances[1:]]
         results = []

@@ -49,7 +49,7 @@ class Twin:
         self.gaps = Gaps(self.agg, rules["queue"])
         errors = learners.Guard if self.settings.tuned else learners.EqualRows
         self.errors = errors(self.agg, h.level_index, rules["errors"])
-        self.ridges = learners.Ridges(self.agg, self.settings, rules["learner"])
+        self.ridges = learners.Ridges(self.agg, self.settings, rules["learner"], rules.get("prior"))
         self.stack = learners.Stack(self.agg, rules["stack"]) if self.settings.tuned else None
         self.feedback = self.combiner = None
         if self.settings.models:
@@ -90,6 +90,7 @@ class Twin:
                 self.combiner.learn(row.combined, outcome, self.overlap)
         if lesson is not None:
             self.ridges.learn(row, lesson, missing, self.errors.mse[self.k :])
+            self.ridges.hold_prior(self.errors.past_errors(), self.overlap, lesson.decay)
             if self.stack is not None:
                 self.stack.learn(row, leaf_errors, missing, self.errors.node_weights(), self.overlap)
         if self.feedback is not None:

@@ -70,9 +70,10 @@ cdef Reconciler* attach(object reconciler) except NULL:
         raise TypeError(f"expected an OnlineReconciler, not {type(reconciler).__name__}")
     cdef Engine engine = reconciler._engine
     if engine.shape.p > engine.shape.k or engine.calls_python or reconciler.settings.fixed:
-        raise ValueError("the C-level tick takes neither regressors, a window nor fixed nodes")
+        raise ValueError("the C-level tick takes neither regressors, fixed nodes nor a window that is solved in Python")
     if engine.handle is None:
-        engine.handle = Handle(engine)
+        with engine:
+            engine.handle = engine.handle or Handle(engine)
     return <Reconciler*><void*>engine.handle
 
 

@@ -1,15 +1,9 @@
-# z = M^-1 x for a batch of symmetric systems, factorised afresh: inverse updates drift and blow up on idle input.
+# z = M^-1 x for a batch of symmetric systems, factorised afresh.
 # M may be singular, so z[j] is 0 where pivot j <= SMALLEST_PIVOT M[j, j]. A zero on the diagonal leaves that input out.
 #
 # A system is M's lower triangle, row by row with each row padded, and then x.
 
-from scipy.linalg.cython_blas cimport dtrsv
-from scipy.linalg.cython_lapack cimport dpotrf
-
-from cohercast._kernels.linalg.vectors cimport copy
-from cohercast._kernels.platform.lanes cimport (
-    LANES, flush_subnormals, lane, restore_subnormals, splat, vec, where_above,
-)
+from cohercast._kernels.platform.lanes cimport LANES, lane, splat, vec, where_above
 from cohercast._kernels.platform.members cimport GROUP, PAD, WIDTH, fused, real, transpose_nodes
 
 
@@ -20,15 +14,14 @@ cdef enum:
     FEW_INPUTS = 8
 
 
-cdef struct Systems:
+cdef struct SystemLayout:
     Py_ssize_t p, padded, packed  # inputs; the same with padding; the reals in a triangle
     const int* row_starts  # where each row starts, then the right-hand side, then spare rows
-    bint lapack
 
 
-cdef inline Py_ssize_t solver_room(const Systems* form) noexcept nogil:
-    """The reals of scratch that `solve` needs."""
-    return max(PAD * (form.packed + 5 * form.padded + 2), form.lapack * form.padded * form.padded)
+cdef inline Py_ssize_t lanes_room(const SystemLayout* layout) noexcept nogil:
+    """The reals of scratch that `solve_lanes` needs."""
+    return PAD * (layout.packed + 5 * layout.padded + 2)
 
 
 cdef inline void load_lanes(vec* target, const real* systems, Py_ssize_t size, Py_ssize_t count) noexcept nogil:
@@ -70,14 +63,13 @@ cdef inline vec invert_pivot(vec pivot, vec threshold) noexcept nogil:
 
 
 cdef inline void eliminate_in_blocks(vec* matrix, const int* starts, Py_ssize_t p, vec* inverse) noexcept nogil:
+    """`inverse` has room for 3 p. Each pivot's threshold waits there, where its inverse will go."""
     cdef vec* first = inverse + p
     cdef vec* second = first + p
     cdef vec* z = matrix + starts[p]
     cdef vec* row
     cdef vec value, pivot
     cdef Py_ssize_t i, j, t
-    for j in range(p):  # each pivot's threshold waits where its inverse will go
-        inverse[j] = SMALLEST_PIVOT * matrix[starts[j] + j]
     for j in range(0, p, 2):
         row = matrix + starts[j]
         pivot = row[j]
@@ -161,10 +153,13 @@ cdef inline void eliminate_few(
 
 
 cdef inline void solve_lanes(
-    const Systems* form, real* room, const real* systems, real* solutions, Py_ssize_t count
+    const SystemLayout* layout, real* room, const real* systems, real* solutions, Py_ssize_t count
 ) noexcept nogil:
-    """L D L' with one system a lane. The right-hand side is the matrix's last row, and becomes the solution."""
-    cdef Py_ssize_t i, j, p = form.p, padded = form.padded, packed = form.packed
+    """L D L' of up to WIDTH systems, one a lane. `solutions` needs room for that many.
+
+    The right-hand side is the matrix's last row, and becomes the solution.
+    """
+    cdef Py_ssize_t i, j, p = layout.p, padded = layout.padded, packed = layout.packed
     cdef vec* matrix = <vec*>room + 3 * padded
     cdef vec[LANES] square
     if p <= FEW_INPUTS and (GROUP > 1 or count == 1):  # nothing to transpose, and nothing is overwritten
@@ -174,54 +169,12 @@ cdef inline void solve_lanes(
     if p <= FEW_INPUTS:
         eliminate_few(<const double*>matrix, packed, p, <double*>(matrix + packed), False)
     else:
-        eliminate_in_blocks(matrix, form.row_starts, p, <vec*>room)
+        for j in range(p):
+            (<vec*>room)[j] = SMALLEST_PIVOT * matrix[layout.row_starts[j] + j]
+        eliminate_in_blocks(matrix, layout.row_starts, p, <vec*>room)
     for j in range(padded // WIDTH):
         for i in range(WIDTH):
             square[i] = matrix[packed + j * WIDTH + i]
         transpose_nodes(square)
         for i in range(WIDTH):
             (<vec*>(solutions + i * padded))[j] = square[i]
-
-
-cdef inline bint solve_lapack(
-    const Systems* form, double* factor, const double* system, double* z, unsigned callers_mode
-) noexcept nogil:
-    """Cholesky of a lone model's large system; false if it meets a pivot that must be dropped."""
-    cdef int p = form.p, padded = form.padded, one = 1, info
-    cdef const int* starts = form.row_starts
-    cdef Py_ssize_t i, j, stride = padded
-    copy(<real*>z, <const real*>(system + form.packed), padded)
-    for i in range(p):  # LAPACK's lower form is its faster one, and is column by column
-        for j in range(i + 1):
-            factor[j * stride + i] = system[starts[i] + j]
-    for i in range(p):
-        if system[starts[i] + i] == 0:  # cut that input loose
-            for j in range(p):
-                factor[min(i, j) * stride + max(i, j)] = i == j
-            z[i] = 0
-    restore_subnormals(callers_mode)  # a thread that BLAS starts here keeps this mode for good
-    dpotrf("L", &p, factor, &padded, &info)
-    flush_subnormals()
-    if info:
-        return False
-    for i in range(p):
-        if factor[i * stride + i] * factor[i * stride + i] <= SMALLEST_PIVOT * system[starts[i] + i]:
-            return False
-    dtrsv("L", "N", "N", &p, factor, &padded, z, &one)
-    dtrsv("L", "T", "N", &p, factor, &padded, z, &one)
-    return True
-
-
-cdef inline void solve(
-    const Systems* form, real* room, const real* systems, real* solutions, Py_ssize_t count, unsigned callers_mode
-) noexcept nogil:
-    """`solutions` needs room for PAD more than `count`."""
-    cdef bint lapack = GROUP == 1 and form.lapack
-    cdef Py_ssize_t together
-    while count > 0:
-        together = 1 if lapack else min(<Py_ssize_t>WIDTH, count)
-        if not (lapack and solve_lapack(form, <double*>room, <const double*>systems, <double*>solutions, callers_mode)):
-            solve_lanes(form, room, systems, solutions, together)
-        systems += together * (form.packed + form.padded)
-        solutions += together * form.padded
-        count -= together

@@ -8,14 +8,6 @@ from cohercast._kernels.platform.members cimport (
 )
 
 
-cdef struct Operator:  # a matrix, as compressed sparse rows and, where that is faster, dense and transposed
-    Py_ssize_t inputs, outputs, outputs_padded
-    const double* dense
-    const int* starts
-    const int* columns
-    const double* values
-
-
 cdef inline Members others(Members members) noexcept nogil:
     return members ^ EVERYONE
 
@@ -72,10 +64,19 @@ cdef inline Members read_padded(real* target, const real* source, const real* le
     return above_anywhere(unless_gap(total, splat(0), splat(1)), splat(0))
 
 
+cdef inline real add_lanes(vec* sums) noexcept nogil:
+    """LANES running sums, which take GROUP vectors, added pairwise as the lanes of one vector are."""
+    cdef Py_ssize_t i, _, parts = GROUP
+    for _ in range(3):
+        parts //= 2
+        for i in range(parts):
+            sums[i] += sums[i + parts]
+    return node_sum(sums[0])
+
+
 cdef inline real sum_of(const real* values, Py_ssize_t count) noexcept nogil:
-    """LANES running sums, then added pairwise as the lanes of one vector are."""
     cdef vec[LANES] sums
-    cdef Py_ssize_t i, j, _, parts = GROUP, whole = count // WIDTH
+    cdef Py_ssize_t i, j, whole = count // WIDTH
     for i in range(GROUP):
         sums[i] = splat(0)
     for j in range((whole + GROUP - 1) // GROUP):
@@ -84,11 +85,7 @@ cdef inline real sum_of(const real* values, Py_ssize_t count) noexcept nogil:
                 sums[i] += (<const vec*>values)[j * GROUP + i]
     if count % WIDTH:
         sums[0] += load_first(<const double*>(values + whole * WIDTH), count % WIDTH)
-    for _ in range(3):
-        parts //= 2
-        for i in range(parts):
-            sums[i] += sums[i + parts]
-    return node_sum(sums[0])
+    return add_lanes(sums)
 
 
 cdef inline void add_scaled(real* target, real scale, const real* source, Py_ssize_t padded) noexcept nogil:
@@ -178,35 +175,6 @@ cdef inline void combine_rows(
         combine_columns(<vec*>target + last, weights, matrix, shared, last, rows, width, 2, chains)
     elif width - last == 1:
         combine_columns(<vec*>target + last, weights, matrix, shared, last, rows, width, 1, chains)
-
-
-cdef inline void apply_sparse(const Operator* matrix, const real* source, real* target) noexcept nogil:
-    cdef Py_ssize_t i, place, stop
-    cdef real even, odd
-    for i in range(matrix.outputs):
-        even = odd = each(0)
-        place, stop = matrix.starts[i], matrix.starts[i + 1]
-        while place + 1 < stop:
-            even += matrix.values[place] * source[matrix.columns[place]]
-            odd += matrix.values[place + 1] * source[matrix.columns[place + 1]]
-            place += 2
-        if place < stop:
-            even += matrix.values[place] * source[matrix.columns[place]]
-        target[i] = even + odd
-    for i in range(matrix.outputs, matrix.outputs_padded):
-        target[i] = each(0)
-
-
-cdef inline void apply(
-    const Operator* matrix, const real* source, Py_ssize_t inputs, real* target, Py_ssize_t padded
-) noexcept nogil:
-    """target <- matrix source, for a source without NaN. The caller gives the sizes, which may be constants to it."""
-    if matrix.dense == NULL:
-        apply_sparse(matrix, source, target)
-    elif padded > 8:
-        combine_rows(target, source, matrix.dense, True, inputs, padded, 2)
-    else:
-        combine_rows(target, source, matrix.dense, True, inputs, padded, 4 if LANES == 8 else 2)
 
 
 cdef inline real dot(const real* left, const real* right, Py_ssize_t padded) noexcept nogil:

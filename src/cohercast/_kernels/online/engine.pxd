@@ -1,10 +1,10 @@
 from cpython.ref cimport PyObject
 
 from cohercast._kernels.online.calibrators.readers cimport Reader
-from cohercast._kernels.online.stage cimport Call, Mode, Shape, Source, Tick
+from cohercast._kernels.online.stage cimport Call, InputStage, Mode, Shape, Tick
 
 
-cdef struct Ring:  # one horizon's memory. The forecasts of tick t are in slot t mod `slots`
+cdef struct Horizon:  # one horizon's memory. The forecasts of tick t are in slot t mod `slots`
     double* states
     double* queues
     Py_ssize_t delay, slots
@@ -17,7 +17,7 @@ cdef struct Workspace:  # one thread's
 
 cdef class Engine:
     cdef PyObject** stages
-    cdef Ring* rings
+    cdef Horizon* by_horizon
     cdef Workspace* workspaces
     cdef Shape shape
     cdef Py_ssize_t stage_count, horizons, members, group, groups, workers, block, state_size, slot_size
@@ -25,9 +25,10 @@ cdef class Engine:
     cdef long long clock
     cdef bint issued  # at the current tick
     cdef bint started  # has ever issued, which fixes the number of regressors
+    cdef Py_ssize_t state_lines, slot_lines, row_lines  # that each stage fetches ahead
     cdef bint fleet, calls_python, takes_stated
     cdef int busy
-    cdef Source source
+    cdef InputStage source
     cdef readonly Reader reader
     cdef readonly list states, queues
     cdef public object handle  # what embed/reconciler.pyx gave out, if anything

@@ -3,7 +3,7 @@
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 
-from cohercast._kernels.online.stage cimport ISSUE, LONGEST_BLOCK, OBSERVE, PREDICT, STEP, Block, Notes, Stage, Stream
+from cohercast._kernels.online.stage cimport ISSUE, LONGEST_BLOCK, OBSERVE, PREDICT, STEP, Block, Scalars, Stage, Stream
 from cohercast._kernels.platform.arena cimport Arena, allocate, take
 from cohercast._kernels.platform.lanes cimport flush_subnormals, prefetch, restore_subnormals
 from cohercast._kernels.platform.threads cimport claim, release, share_out
@@ -17,69 +17,105 @@ MODES = {"step": STEP, "observe": OBSERVE, "issue": ISSUE, "predict": PREDICT}
 cdef double CHUNK_NANOSECONDS = 2e7  # between looks at Ctrl-C
 cdef double THREAD_NANOSECONDS = 2e4  # of work that repays starting a thread
 cdef Py_ssize_t PIECES_PER_WORKER = 64
+cdef Py_ssize_t CACHED = 2 ** 19  # doubles of pending forecasts, up to which fetching ahead costs more than it saves
+cdef Py_ssize_t LARGEST_FETCHED = 2048  # doubles; the processor follows a longer run by itself
 
 
-cdef struct Job:
+cdef struct TickRange:
     PyObject* engine
     const Call* call
     Py_ssize_t first, last, pieces
     long long clock  # of the first tick
 
 
+cdef struct Upcoming:
+    (const double*)[6] starts
+    Py_ssize_t[6] lines  # of the cache, for each stage to fetch
+
+
 cdef void run_piece(void* context, Py_ssize_t worker, Py_ssize_t piece) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    run_groups(<Engine>job.engine, job, worker, piece)
+    cdef const TickRange* span = <TickRange*>context
+    run_groups(<Engine>span.engine, span, worker, piece)
 
 
-cdef inline void run_groups(Engine engine, const Job* job, Py_ssize_t worker, Py_ssize_t piece) noexcept nogil:
+cdef inline void run_groups(Engine engine, const TickRange* span, Py_ssize_t worker, Py_ssize_t piece) noexcept nogil:
     cdef Py_ssize_t h, group, first_group = 0, last_group = engine.groups
+    cdef const Horizon* horizon
     cdef Block block
-    if job.pieces > 1:
-        first_group, last_group = engine.groups * piece // job.pieces, engine.groups * (piece + 1) // job.pieces
+    if span.pieces > 1:
+        first_group, last_group = engine.groups * piece // span.pieces, engine.groups * (piece + 1) // span.pieces
     block.ticks, block.scratch = engine.workspaces[worker].ticks, engine.workspaces[worker].scratch
-    block.call, block.callers_mode = job.call, flush_subnormals()
+    block.call, block.callers_mode = span.call, flush_subnormals()
     for h in range(engine.horizons):
-        block.horizon, block.delay = h, engine.rings[h].delay
+        horizon = &engine.by_horizon[h]
+        block.horizon, block.delay = h, horizon.delay
         for group in range(first_group, last_group):
             block.member = group * engine.group
             block.members = min(engine.group, engine.members - block.member)
-            block.state = engine.rings[h].states + group * engine.state_size
-            run_blocks(engine, job, &block, engine.rings[h].queues + group * engine.rings[h].slots * engine.slot_size)
+            block.state = horizon.states + group * engine.state_size
+            run_blocks(engine, span, &block, horizon.queues + group * horizon.slots * engine.slot_size)
     restore_subnormals(block.callers_mode)
 
 
-cdef inline void run_blocks(Engine engine, const Job* job, Block* block, double* queue) noexcept nogil:
+cdef inline void run_blocks(Engine engine, const TickRange* span, Block* block, double* queue) noexcept nogil:
     """A ring has a block's worth of slots beyond the pending ones, so no stage overwrites what a later one needs.
 
     `predict` writes to those spare slots alone.
     """
-    cdef Py_ssize_t i, slots = engine.rings[block.horizon].slots, first = job.first
-    cdef bint predicts = block.call.mode == PREDICT, fetches = engine.group > 1 and block.call.mode != OBSERVE
-    cdef Py_ssize_t start = (job.clock + predicts + slots) % slots, slot = start, due
+    cdef Py_ssize_t i, slots = engine.by_horizon[block.horizon].slots, first = span.first
+    cdef bint predicts = block.call.mode == PREDICT
+    cdef bint fetches = block.call.mode == STEP and (engine.slot_lines or engine.row_lines and span.last > first + 1)
+    cdef Py_ssize_t start = (span.clock + predicts + slots) % slots, slot = start, due
     cdef Tick* tick
-    while first < job.last:
-        block.count = min(engine.block, job.last - first)
+    cdef Upcoming upcoming
+    while first < span.last:
+        block.count = min(engine.block, span.last - first)
         if predicts:
             slot = start
         for i in range(block.count):
             tick, due = &block.ticks[i], slot - block.delay
-            tick.index, tick.clock = first + i, job.clock + (0 if predicts else first + i - job.first)
+            tick.index, tick.clock = first + i, span.clock + (0 if predicts else first + i - span.first)
             tick.now, tick.due = queue + slot * engine.slot_size, queue + (due + slots * (due < 0)) * engine.slot_size
             slot = 0 if slot + 1 == slots else slot + 1
+        if fetches and first + block.count < span.last:
+            find_upcoming(engine, block, queue, first + block.count, slot, 0, &upcoming)
+        elif fetches:
+            find_upcoming(engine, block, queue, span.first, start, 1, &upcoming)
         for i in range(engine.stage_count):
-            if fetches and first + 1 < job.last:
-                fetch_rows(engine, block, first + 1, i)
+            if fetches:
+                fetch_part(&upcoming, i)
             (<Stage>engine.stages[i]).run(block)
         first += block.count
 
 
-cdef inline void fetch_rows(Engine engine, const Block* block, Py_ssize_t t, Py_ssize_t part) noexcept nogil:
-    """A fleet's next tick lies too far away for the processor to guess. It drops requests that come all at once."""
+cdef inline void find_upcoming(
+    Engine engine, const Block* block, const double* queue, Py_ssize_t t, Py_ssize_t slot, Py_ssize_t groups_on,
+    Upcoming* upcoming,
+) noexcept nogil:
+    """What a fleet needs next lies too far away for the processor to guess: tick t, of this group or the next."""
     cdef (const Stream*)[3] streams = [&block.call.base, &block.call.mean, &block.call.spread]
-    cdef Py_ssize_t i, line, lines = (block.members * block.call.base.per_member // 8) // engine.stage_count + 1
+    cdef Py_ssize_t i, slots = engine.by_horizon[block.horizon].slots, due = slot - block.delay
+    cdef Py_ssize_t member = block.member + groups_on * engine.group
+    queue += groups_on * slots * engine.slot_size
+    upcoming.starts[0] = queue + (due + slots * (due < 0)) * engine.slot_size
+    upcoming.starts[1], upcoming.starts[2] = block.state + engine.state_size, queue + slot * engine.slot_size
+    upcoming.lines[0] = upcoming.lines[2] = engine.slot_lines
+    upcoming.lines[1] = groups_on * engine.state_lines
     for i in range(3):
-        for line in range(part * lines, (part + 1) * lines):
-            prefetch(streams[i].data + t * streams[i].per_tick + block.member * streams[i].per_member + 8 * line)
+        upcoming.starts[3 + i] = streams[i].data + t * streams[i].per_tick + member * streams[i].per_member
+        upcoming.lines[3 + i] = engine.row_lines
+
+
+cdef Py_ssize_t lines_for_each_stage(Engine engine, Py_ssize_t doubles) noexcept:
+    return doubles // (8 * engine.stage_count) + 1 if doubles <= LARGEST_FETCHED else 0
+
+
+cdef inline void fetch_part(const Upcoming* upcoming, Py_ssize_t part) noexcept nogil:
+    """A part for each stage, as the processor drops requests that come all at once."""
+    cdef Py_ssize_t i, line
+    for i in range(6):
+        for line in range(part * upcoming.lines[i], (part + 1) * upcoming.lines[i]):
+            prefetch(upcoming.starts[i] + 8 * line)
 
 
 cdef inline double* ready_data(array, tuple shape, Py_ssize_t ticks, bint writable) noexcept:
@@ -131,16 +167,22 @@ cdef class Engine:
         self.workers, self.block = min(model.settings.workers, self.groups), min(model.block, LONGEST_BLOCK)
         self.state_size, self.slot_size = model.state.size * self.group, model.slot.size * self.group
         self.tick_cost, self.takes_stated = model.tick_cost, model.takes_stated
-        self.fleet, self.calls_python = model.settings.batch is not None, model.settings.window is not None
+        self.fleet, self.calls_python = model.settings.batch is not None, model.sparse_window
+        self.slot_lines = self.state_lines = 0
+        self.row_lines = lines_for_each_stage(self, self.reader.width * self.group) if self.group > 1 else 0
+        if self.groups > 1 and sum(model.delays) * self.groups * self.slot_size > CACHED:
+            self.slot_lines = lines_for_each_stage(self, self.slot_size)
+            self.state_lines = lines_for_each_stage(self, self.state_size)
 
         carve(self, model, &arena)
         self.memory = allocate(&arena)
         carve(self, model, &arena)
         for i in range(self.stage_count):
             self.stages[i] = <PyObject*>self.pipeline[i]
-        self.states = [by_member(self, self.rings[h].states, (model.state.size,)) for h in range(self.horizons)]
+        self.states = [by_member(self, self.by_horizon[h].states, (model.state.size,)) for h in range(self.horizons)]
         self.queues = [
-            by_member(self, self.rings[h].queues, (self.rings[h].slots, model.slot.size)) for h in range(self.horizons)
+            by_member(self, self.by_horizon[h].queues, (self.by_horizon[h].slots, model.slot.size))
+            for h in range(self.horizons)
         ]
 
     cdef void lock(self) except *:
@@ -176,20 +218,20 @@ cdef class Engine:
     cdef void run_ticks(self, const Call* call, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
         cdef bint observes = call.mode == STEP or call.mode == OBSERVE
         # Issuing alone belongs to the tick that was last observed.
-        cdef Job job = Job(<PyObject*>self, call, first, last, 1, self.clock - (not observes))
+        cdef TickRange span = TickRange(<PyObject*>self, call, first, last, 1, self.clock - (not observes))
         cdef Py_ssize_t workers = 1
         if self.workers > 1:
             workers += <Py_ssize_t>min(
                 self.workers - 1.0, (last - first) * self.members * self.tick_cost / (2 * THREAD_NANOSECONDS)
             )
         if workers > 1:
-            job.pieces = min(workers * PIECES_PER_WORKER, self.groups)
+            span.pieces = min(workers * PIECES_PER_WORKER, self.groups)
         if self.calls_python:  # which runs off the main thread, where Ctrl-C cannot split a tick
-            share_out(run_piece, &job, job.pieces, workers, False)
+            share_out(run_piece, &span, span.pieces, workers, False)
         elif workers > 1:
-            share_out(run_piece, &job, job.pieces, workers, True)
+            share_out(run_piece, &span, span.pieces, workers, True)
         else:
-            run_piece(&job, 0, 0)
+            run_piece(&span, 0, 0)
         if observes:
             self.clock += last - first
         if call.mode != PREDICT:
@@ -278,22 +320,22 @@ cdef void carve(Engine engine, model, Arena* arena) except *:
     """Lay out all memory. While the arena only measures, nothing is written to it."""
     cdef Py_ssize_t i, h, worker, group = engine.group, nodes = engine.shape.nodes_padded * group
     cdef bint backed = arena.start != NULL
-    cdef Ring ring
+    cdef Horizon horizon
     cdef Workspace space
     cdef Tick tick
     engine.stages = <PyObject**>take(arena, engine.stage_count)
-    engine.rings = <Ring*>take(arena, engine.horizons * sizeof(Ring) // sizeof(double))
+    engine.by_horizon = <Horizon*>take(arena, engine.horizons * sizeof(Horizon) // sizeof(double))
     engine.workspaces = <Workspace*>take(arena, engine.workers * sizeof(Workspace) // sizeof(double))
     for h in range(engine.horizons):
-        ring.delay, ring.slots = model.delays[h], model.delays[h] + engine.block
-        ring.states = take(arena, engine.groups * engine.state_size)
-        ring.queues = take(arena, engine.groups * ring.slots * engine.slot_size)
+        horizon.delay, horizon.slots = model.delays[h], model.delays[h] + engine.block
+        horizon.states = take(arena, engine.groups * engine.state_size)
+        horizon.queues = take(arena, engine.groups * horizon.slots * engine.slot_size)
         if backed:
-            engine.rings[h] = ring
+            engine.by_horizon[h] = horizon
     for worker in range(engine.workers):
         space.ticks = <Tick*>take(arena, engine.block * sizeof(Tick) // sizeof(double))
         for i in range(engine.block):
-            tick.notes = <Notes*>take(arena, sizeof(Notes) // sizeof(double) * group)
+            tick.scalars = <Scalars*>take(arena, sizeof(Scalars) // sizeof(double) * group)
             tick.error, tick.known, tick.target = take(arena, nodes), take(arena, nodes), take(arena, nodes)
             tick.node_weights, tick.mean = take(arena, nodes), take(arena, nodes)
             tick.absent, tick.variances = take(arena, engine.shape.p_padded * group), take(arena, 3 * nodes)

@@ -2,7 +2,8 @@
 
 from libc.math cimport NAN
 
-from cohercast._kernels.linalg.vectors cimport Operator, apply, blank, copy, others, unless_gap
+from cohercast._kernels.linalg.operators cimport Operator, apply
+from cohercast._kernels.linalg.vectors cimport blank, copy, others, unless_gap
 from cohercast._kernels.online.stage cimport Shape, Tick
 from cohercast._kernels.platform.lanes cimport splat, vec
 from cohercast._kernels.platform.members cimport WIDTH, Members, above, each, node_sum, only, pick, real, real_root

@@ -1,18 +1,19 @@
-"""The first and the middle of a tick: reading forecasts and pairing them with outcomes, and adding up the means."""
+"""The start of a tick: reading forecasts, and pairing them with outcomes."""
 
 cimport cython
 from libc.math cimport INFINITY, NAN
 
-from cohercast._kernels.linalg.vectors cimport add_scaled, apply, apply_sparse, blank, others, read_padded
+from cohercast._kernels.linalg.operators cimport apply
+from cohercast._kernels.linalg.vectors cimport add_scaled, others, read_padded
 from cohercast._kernels.online.gaps cimport Gaps, count_issue, mark_absent_inputs, mark_unknown_outcomes
 from cohercast._kernels.online.stage cimport (
-    COMPLETE, EMPTY, ISSUE, LARGEST_VALUE, OBSERVE, PREDICT, STEP, Block, Call, Shape, Source, Stage, Stream, Tick,
+    COMPLETE, EMPTY, ISSUE, LARGEST_VALUE, OBSERVE, PREDICT, STEP, Block, Call, Shape, InputStage, Stage, Stream, Tick,
     locate,
 )
-from cohercast._kernels.online.transfer cimport has_overflow, read_nodes, take_in, write_nodes
+from cohercast._kernels.online.transfer cimport has_overflow, read_nodes, take_in
 from cohercast._kernels.platform.lanes cimport splat, vec
 from cohercast._kernels.platform.members cimport (
-    EVERYONE, GROUP, PAD, WIDTH, Members, above, each, least, next_nodes, only, pick, real, with_node,
+    EVERYONE, GROUP, PAD, WIDTH, Members, above, each, least, next_nodes, pick, real, with_node,
 )
 
 group, pad = GROUP, PAD
@@ -24,7 +25,7 @@ cdef struct State:
 
 
 @cython.final
-cdef class Queue(Source):
+cdef class Queue(InputStage):
     cdef State at
     cdef Gaps gaps
     cdef Stage combiner
@@ -46,11 +47,14 @@ cdef class Queue(Source):
         return is_bad(call, 0, 0, ticks * call.members)
 
     cdef void run(self, const Block* block) noexcept nogil:
+        advance_by_shape(self, block)
+
+    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(block.count):
-            self.advance(self.shape, block, &block.ticks[i])
+            self.take_tick(s, block, &block.ticks[i])
 
-    cdef inline void advance(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
+    cdef inline void take_tick(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         cdef const Call* call = block.call
         cdef Members skipped = 0 if call.skipped == NULL else self.find_skipped(block, tick)
         cdef const real* observed = NULL
@@ -70,7 +74,7 @@ cdef class Queue(Source):
             block.state[self.at.pending] -= least(tick.due[self.row.status], 1)
             if observed != NULL and above(tick.due[self.row.status], EMPTY):
                 self.read_outcome(s, block, tick, observed)
-        tick.notes.pending = block.state[self.at.were_pending]
+        tick.scalars.pending = block.state[self.at.were_pending]
         if self.combiner is not None and skipped != EVERYONE:
             self.combine(block, tick)
         if call.mode != OBSERVE and skipped != EVERYONE:
@@ -192,35 +196,5 @@ cdef inline void advance_window(Shape s, real* recent, const real* observed) noe
         series, end = series + 1, end + s.period
 
 
-@cython.final
-cdef class Means(Stage):
-    """mean = S (base[leaves] + correction)"""
-
-    cdef Py_ssize_t room
-
-    def __init__(self, model, part):
-        super().__init__(model, part)
-        self.room = model.scratch(self.shape.nodes_padded)
-
-    cdef void run(self, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
-        if block.call.mode != OBSERVE:
-            for i in range(block.count):
-                self.add_up(self.shape, block, &block.ticks[i])
-
-    cdef inline void add_up(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
-        cdef const vec* base = <const vec*>(tick.now + self.row.base + s.k_padded)
-        cdef real* leaves = tick.mean + s.k_padded
-        cdef real* room = block.scratch + self.room
-        cdef const Stream* out = &block.call.mean
-        cdef Py_ssize_t j
-        for j in range(s.m_padded // WIDTH):
-            (<vec*>leaves)[j] = base[j] + (<const vec*>(tick.now + self.row.correction))[j]
-        if tick.issued & others(tick.gappy):
-            apply(&self.aggregate, leaves, s.m_padded, tick.mean, s.k_padded)
-        if tick.issued & tick.gappy:  # so that a missing leaf reaches only its ancestors
-            apply_sparse(&self.aggregate, leaves, room)
-            for j in range(s.k_padded // WIDTH):
-                (<vec*>tick.mean)[j] = only(tick.gappy, (<vec*>room)[j], (<vec*>tick.mean)[j])
-        blank(tick.mean, others(tick.issued), s.nodes_padded)
-        write_nodes(s, self.order, block, locate(out, block, tick), out.per_member, tick.mean, room)
+ctypedef Queue ThisStage
+include "by_shape.pxi"

@@ -1,4 +1,4 @@
-from cohercast._kernels.linalg.vectors cimport Operator, apply
+from cohercast._kernels.linalg.operators cimport Operator, apply
 from cohercast._kernels.online.stage cimport Row, Shape, Tick
 from cohercast._kernels.platform.lanes cimport root, splat, vec, where_above
 from cohercast._kernels.platform.members cimport WIDTH, real

@@ -5,7 +5,7 @@
 # k aggregates, m leaves, p inputs (the k incoherences, then any regressors). Arrays are padded with zeros to a
 # multiple of PAD. A node array is [aggregates | leaves], each part padded. Sizes and offsets count reals.
 
-from cohercast._kernels.linalg.vectors cimport Operator
+from cohercast._kernels.linalg.operators cimport Operator
 from cohercast._kernels.platform.members cimport Members, real
 
 
@@ -42,7 +42,7 @@ cdef struct Row:  # where stages leave what others need in a slot, which keeps o
     Py_ssize_t correction, leverage  # what was applied; the same places as the above if nothing comes between
 
 
-cdef struct Notes:  # a tick's scalars
+cdef struct Scalars:  # of a tick
     real pending  # forecasts awaiting their outcomes, whose errors therefore overlap
     real weight, decay  # of the row that is learned from, and of all earlier ones beyond their forgetting
     real data_weight  # of K and L against the prior; 1 except for MinT
@@ -56,7 +56,7 @@ cdef struct Tick:
     Members answered, unanswered_somewhere  # have some of an outcome; have less than all of one
     Members learns  # have an outcome that the weights learn from
     Members issued, gappy  # have some of a row of forecasts; have less than all of one
-    Notes* notes
+    Scalars* scalars
     real* error  # nodes: outcome less base, 0 where unknown
     real* known  # nodes, when an outcome has gaps: 0, or the factor that makes up for missing leaves
     real* target  # nodes: the errors that the weights learn from
@@ -104,11 +104,11 @@ cdef class Stage:
     cdef void run(self, const Block* block) noexcept nogil
 
 
-cdef class Source(Stage):
+cdef class InputStage(Stage):
     cdef bint refuses(self, const Call* call, Py_ssize_t ticks) noexcept nogil
 
 
-cdef class Learner(Stage):
+cdef class Projector(Stage):
     cdef void project(self, const Block* block, const double* variances, const double* x, double* z) noexcept nogil
 
 

@@ -2,6 +2,8 @@
 
 cimport numpy as cnp
 
+from cohercast._kernels.linalg.operators cimport Span
+
 import numpy as np
 
 cnp.import_array()
@@ -30,7 +32,8 @@ cdef class Stage:
         self.kept.append(matrix)
         result.outputs, result.inputs = matrix.shape
         result.outputs_padded = matrix.outputs_padded
-        result.dense = NULL if matrix.dense is None else <double*>cnp.PyArray_DATA(matrix.dense)
+        result.form, result.table = matrix.form, <double*>cnp.PyArray_DATA(matrix.table)
+        result.spans = <Span*>cnp.PyArray_DATA(matrix.spans)
         result.starts, result.columns = <int*>cnp.PyArray_DATA(matrix.starts), <int*>cnp.PyArray_DATA(matrix.columns)
         result.values = <double*>cnp.PyArray_DATA(matrix.values)
         return result
@@ -39,7 +42,7 @@ cdef class Stage:
         pass
 
 
-cdef class Source(Stage):
+cdef class InputStage(Stage):
     """The first stage, which reads the caller's arrays."""
 
     cdef bint refuses(self, const Call* call, Py_ssize_t ticks) noexcept nogil:
@@ -47,8 +50,8 @@ cdef class Source(Stage):
         return False
 
 
-cdef class Learner(Stage):
-    """Fills a slot's candidates."""
+cdef class Projector(Stage):
+    """A stage that can also solve a projection for another."""
 
     cdef void project(self, const Block* block, const double* variances, const double* x, double* z) noexcept nogil:
         """z <- (D[aggregates] + A D[leaves] A')^-1 x, for a lone model and the nodes' variances D."""

@@ -27,6 +27,7 @@ class Candidates:
     Attributes
     ----------
     systems : array of (factor, variances, candidate, whether its strength grows, share of the leaves)
+    ridges, ridge_systems : how many of the candidates, and of the systems, are ridges; those come first
     strengths : array of shape (horizons, systems)
     leaf_choice : array of shape (systems, leaves), 1 where a leaf takes that system's correction; or None for all
     """
@@ -35,7 +36,6 @@ class Candidates:
         self.count, self.mint = candidate_count(settings), settings.strength == "mint"
         self.forgetting = np.array(constants["forgetting"], float)
         self.idle, self.largest_imputed = constants["idle"], constants["largest_imputed"]
-        self.variance_sets = 0 if isinstance(settings.prior, Prior) else 3 if settings.tuned else 1
         self._update_every = settings.update_every
         systems, strengths, choices = [], [], []
         for candidate in range(self.count):
@@ -50,6 +50,7 @@ class Candidates:
                 systems.append((factor, variances, candidate, grows, choices[-1].mean()))
                 strengths.append(np.broadcast_to(strength if by_tick is given else given, len(settings.horizons)))
         self.systems, self.strengths = np.array(systems, _SYSTEM), np.array(strengths, float).T
+        self.ridges, self.ridge_systems = len(constants["strength"]), int((self.systems["factor"] >= 0).sum())
         self.leaf_choice: Floats | None = None
         if len(systems) > self.count:
             self.leaf_choice = np.tile(np.array(choices, float), leaves // period)

@@ -10,6 +10,7 @@ from cohercast.hierarchy import Hierarchy
 from cohercast.reconciliation.online.layout import Field
 from cohercast.reconciliation.online.model import Model
 from cohercast.reconciliation.online.state import Key, State, shapes
+from cohercast.reconciliation.online.windowed import row_weights, window_sums
 
 _GAPPY = 2  # a row's status, as in stage.pxd
 # In-sample errors flatter a model, and say nothing of its errors further ahead.
@@ -26,9 +27,28 @@ def carried(old: State, model: Model, members: slice = slice(None)) -> State:
             new[key] = _by_labels(old[source][members], old.field(key.name), new.field(key.name))
         elif key.name in model.slot.fields and source.horizon >= 0:
             new[key] = np.full(shape, new.field(key.name).initial)
+    outdated = set()
     if model.hierarchy is not old.model.hierarchy:
         _mark_gaps(new, set(old.model.hierarchy.leaves))
+        outdated.add("learner/inverses_are")
+        if not set(model.hierarchy.nodes) <= set(old.model.hierarchy.nodes):
+            outdated.add("prior/age")
+    for h in range(len(model.delays)):
+        for name in outdated & model.state.fields.keys():
+            new[Key(h, name)] = np.zeros(model.members)
+        if old.model.sparse_window and not model.sparse_window:
+            sum_window(new, h)
     return new
+
+
+def sum_window(state: State, h: int) -> None:
+    """Form K, L and H from a window's rows."""
+    inputs, errors, weights, noise, learned = (
+        state[Key(h, f"window/{name}")] for name in ("inputs", "errors", "weights", "noise", "learned")
+    )
+    sums = window_sums(inputs, errors, row_weights(weights, learned, state.model.candidates.forgetting), noise)
+    for name, values in sums.items():
+        state[Key(h, f"learner/{name}")] = values
 
 
 def admit_models(state: State, old: tuple[str, ...]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from cohercast._checks import Floats
+from cohercast.reconciliation.online.carrying import sum_window
 from cohercast.reconciliation.online.model import Model
 from cohercast.reconciliation.online.state import Key, State, shapes
 
@@ -31,7 +32,7 @@ _RENAMED = {
     "calibrator/usual": "state/deviation",
     "calibrator/variance": "state/variance",
     "calibrator/rows": "state/variance_weight",
-} | {f"learner/{name}": f"rows/{name}" for name in ("inputs", "errors", "weights", "noise", "learned")}
+} | {f"window/{name}": f"rows/{name}" for name in ("inputs", "errors", "weights", "noise", "learned")}
 
 
 def from_version_1(
@@ -60,6 +61,8 @@ def from_version_1(
         for name, values in new.items():
             if Key(h, name) in wanted:
                 state[Key(h, name)] = np.reshape(values, wanted[Key(h, name)])
+        if model.settings.window is not None and not model.sparse_window:
+            sum_window(state, h)
     return state
 
 

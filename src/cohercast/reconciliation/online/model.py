@@ -17,13 +17,11 @@ from cohercast.reconciliation.online import operators
 from cohercast.reconciliation.online.candidates import Candidates, candidate_count
 from cohercast.reconciliation.online.layout import Record, packed_start, padded
 from cohercast.reconciliation.online.operators import Operator, Positions, with_values
-from cohercast.reconciliation.online.schema import Part, Schema
+from cohercast.reconciliation.online.schema import Part, Schema, has_sparse_window, solves_in_lanes
 from cohercast.reconciliation.online.settings import Prior, Settings
 from cohercast.reconciliation.online.windowed import WindowSolver
 
 _TOTAL_LIMIT = 16 * 2**30  # bytes over all members, horizons and workers
-# From this many inputs LAPACK takes over: sooner for a lone system, which would leave lanes idle in `step`.
-_LAPACK_ALONE, _LAPACK_TOGETHER = 96, 160
 _TICK_OVERHEAD = 50  # nanoseconds that do not depend on the model's size
 _LARGEST_IN_LANES = 1e5  # nanoseconds of arithmetic; a group of larger models outgrows the cache
 _LONE_PAD = 8  # as in members.h
@@ -69,8 +67,8 @@ class Model:
         if isinstance(settings.prior, Prior):
             settings.prior.require_size(self.p, m)
         self.needs_aggregate_errors = settings.tuned or settings.nonnegative or not isinstance(settings.prior, Prior)
-        dense = settings.window is None
-        self.lapack = dense and self.p >= (_LAPACK_ALONE if candidate_count(settings) <= 2 else _LAPACK_TOGETHER)
+        self.sparse_window = has_sparse_window(settings, self.p, m)
+        self._in_lanes, dense = solves_in_lanes(settings, self.p), not self.sparse_window
         self.group: int = self._fleet_group() if self._suits_member_lanes() else 1
         self.unit = _LONE_PAD if self.group == 1 else 1
         self.packed = int(packed_start(self.p, self.unit)) if dense else 0
@@ -99,8 +97,8 @@ class Model:
         for part in self.parts.values():
             if part.kernel is not None and part.name != "combiner":  # the queue runs that one
                 stages.append(self.stage(part))
-                if part.name == "learner":
-                    self.learner = stages[-1]
+                if part.name in ("learner", "projections"):
+                    self.projector = stages[-1]
         self._refuse_total()
         return stages
 
@@ -118,6 +116,9 @@ class Model:
         offset: int = scratch_offset(self.scratch_sizes, self.group)
         self.scratch_sizes.append(size)
         return offset
+
+    def named_scratch(self, **sizes: int) -> dict[str, int]:
+        return {name: self.scratch(size) for name, size in sizes.items()}
 
     def _record(self, kind: str) -> Record:
         named = ((part.name, getattr(part, kind)) for part in self.parts.values())
@@ -142,7 +143,7 @@ class Model:
         s = self.settings
         if s.tuned or s.strength == "mint" or s.intervals != "plain" or s.nonnegative or s.full_covariance:
             return False
-        if self.members == 1 or self.lapack or s.window is not None or self._arithmetic > _LARGEST_IN_LANES:
+        if self.members == 1 or not self._in_lanes or self._arithmetic > _LARGEST_IN_LANES:
             return False
         if s.feedback or s.models:
             return False
@@ -152,16 +153,18 @@ class Model:
     @property
     def block(self) -> int:
         """Ticks that each stage takes at a time."""
-        if self.group > 1 or self.lapack or self.settings.window is not None:
+        if self.group > 1 or self.sparse_window:
             return 1
-        few = self.members == 1 and self.k + self.m <= _FEW_NODES
-        return _LONE_PAD if few else max(1, _LONE_PAD // len(self.candidates.systems))
+        if self.members == 1 and self.k + self.m <= _FEW_NODES:
+            return _LONE_PAD
+        together = 2 if self.candidates.count > 2 else self.candidates.ridge_systems if self._in_lanes else _LONE_PAD
+        return max(1, _LONE_PAD // together)
 
     @property
     def tick_cost(self) -> float:
         """Rough nanoseconds for one member, to pace the checks for Ctrl-C and to judge whether threads pay."""
-        if self.settings.window is not None:
-            return len(self.delays) * (1e5 + (self.k + self.m) * self.settings.window)
+        if self.sparse_window:
+            return len(self.delays) * (1e5 + (self.k + self.m) * (self.settings.window or 0))
         return len(self.delays) * (_TICK_OVERHEAD / self.group + self._arithmetic)
 
     @property
@@ -169,7 +172,7 @@ class Model:
         p, n, s = self.p, self.k + self.m, self.settings
         extras = n * n * ((s.strength == "mint") + s.full_covariance) + 5 * n * ((s.intervals != "plain") + s.feedback)
         extras += n * len(s.models) ** 2
-        return extras + (candidate_count(s) + 3 * s.nonnegative) * (2 * n + p * n / 8 + p**3 / 200)
+        return extras + (candidate_count(s) + 3 * s.nonnegative) * (2 * n + p * n / 8) + p**3 / 200
 
     @property
     def call_shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -236,15 +239,24 @@ class Model:
         return np.append(starts, [self.packed + padded(self.p, self.unit)] * 4).astype(np.intc)
 
     @property
-    def overlaps(self) -> tuple[Operator, Positions, Positions]:
-        if not self.candidates.variance_sets and not self.settings.nonnegative:
+    def ridge_overlaps(self) -> tuple[Operator, Positions, Positions]:
+        if isinstance(self.settings.prior, Prior):
             return self.aggregate, np.zeros(0, np.intc), np.zeros(0, np.intc)
-        return self._overlaps()
+        return self._packed_overlaps()
 
     @_shared
-    def _overlaps(self) -> tuple[Operator, Positions, Positions]:
-        matrix, row, column, source = operators.distinct_overlaps(self.hierarchy.aggregation_matrix)
-        return operators.operator(matrix, self.unit), (self.row_starts[row] + column).astype(np.intc), source
+    def _overlaps(self) -> operators.Overlaps:
+        return operators.distinct_overlaps(self.hierarchy.aggregation_matrix)
+
+    @_shared
+    def _packed_overlaps(self) -> tuple[Operator, Positions, Positions]:
+        sums, row, column, source = self._overlaps()
+        return operators.operator(sums, self.unit), (self.row_starts[row] + column).astype(np.intc), source
+
+    @property
+    @_shared
+    def projection_pattern(self) -> operators.FactorPattern:
+        return operators.factor_pattern(self._overlaps(), self._packed_overlaps()[0])
 
     @property
     @_shared

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -391,22 +392,23 @@ class OnlineReconciler:
             raise ValueError('intervals="plain" has no use for base_quantiles; leave one of them out')
         if quantiles is not None and self.settings.models:
             raise ValueError("base_quantiles cannot be combined; with models, intervals are learned from the errors")
-        if count != model.regressors or (quantiles is not None and not model.takes_stated):
-            with state.engine:
+        with ExitStack() as held:
+            if enlarged := count != model.regressors or (quantiles is not None and not model.takes_stated):
+                held.enter_context(state.engine)
                 if count != model.regressors and state.engine.position[2]:
                     raise ValueError(f"earlier ticks had {model.regressors} regressors, but this call has {count}")
                 if state.engine.handle is not None:
                     raise ValueError("a reconciler cannot start taking regressors or quantiles once C code has it")
                 stated = model.takes_stated or quantiles is not None
                 state = carrying.carried(state, Model(self.hierarchy, self.settings, count, stated, model.constants))
-        ready = inputs.prepare(
-            state.model, self.ticks, many, True, base, observed, regressors if count else None, row_variance, quantiles
-        )
-        try:
-            arrays = state.engine.advance(mode, many, *ready, targets)
-        finally:  # after Ctrl-C too
-            if state is not self._state and state.engine.position != self._engine.position:
-                self._adopt(state, self.notes)
+            inputs_given = base, observed, regressors if count else None, row_variance, quantiles
+            ready = inputs.prepare(state.model, self.ticks, many, True, *inputs_given)
+            try:
+                arrays = state.engine.advance(mode, many, *ready, targets)
+            finally:  # after Ctrl-C too
+                if enlarged and state.engine.position != self._engine.position:
+                    self._adopt(state, self.notes)
+                    held.pop_all()  # the old engine stays locked, so no thread can lose a tick in it
         if arrays is None:
             shape = (*np.shape(base)[:many], *self.settings.lead_shape, len(self.hierarchy.nodes))
             raise ValueError(f"out must be a writable result of shape {shape}, not {targets[0].shape}")
@@ -435,7 +437,7 @@ class OnlineReconciler:
 def _with_needed_window(hierarchy: Hierarchy, settings: Settings) -> Settings:
     """Explicit settings promise the exact recursion, so they never get a window unasked."""
     (k, m), horizons = hierarchy.aggregation_matrix.shape, len(settings.horizons)
-    dense = 2 * k * (m + 1.5 * k) + 2 * (k + m) ** 2 * (settings.strength == "mint")
+    dense = 2 * k * (m + 2 * k) + 2 * (k + m) ** 2 * (settings.strength == "mint")
     if not settings.tuned or settings.window is not None or 8 * horizons * dense <= 0.9 * DENSE_LIMIT:
         return settings
     rows = _WINDOW_BYTES // (8 * horizons * (k + m))

@@ -11,7 +11,7 @@ import numpy as np
 
 from cohercast._kernels.online.calibrators.readers import PROBABILITIES, KnotReader, Reader, t4_quantile
 from cohercast.hierarchy import Hierarchy
-from cohercast.reconciliation.online.candidates import candidate_count
+from cohercast.reconciliation.online.candidates import Candidates, candidate_count
 from cohercast.reconciliation.online.layout import Axis, Field, numbered, padded
 from cohercast.reconciliation.online.operators import leaf_counts, structural_variances
 from cohercast.reconciliation.online.settings import Prior, Settings
@@ -19,6 +19,8 @@ from cohercast.reconciliation.online.settings import Prior, Settings
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _MEMORY, _LONG_MEMORY, _SHORT_MEMORY = 0.998, 0.9999, 0.995
 _NEVER = 1e300
+_FEW_INPUTS, _SMALL_SUMS = 64, 2**20
+_MOST_IN_LANES = 64  # inputs; beyond these `run` gains little from lanes, and `step` loses much
 _KNOT_ROW = 16  # as in knots.pxd
 SUMMARIES = (  # of the past, that feedback draws on
     "latest residual",
@@ -40,15 +42,33 @@ class Part(NamedTuple):
     reader: Reader | None = None  # of a calibrator's output
 
 
+def has_sparse_window(settings: Settings, inputs: int, leaves: int) -> bool:
+    """Whether the rows are all that is kept. K, L and H are faster, and are kept too if they are not much larger."""
+    if settings.window is None:
+        return False
+    is_small = inputs <= max(settings.window, _FEW_INPUTS) and inputs * (leaves + 2 * inputs) <= _SMALL_SUMS
+    return not is_small or settings.strength == "mint"  # whose intensity is taken from the window's rows
+
+
+def solves_in_lanes(settings: Settings, inputs: int) -> bool:
+    """Whether several ticks' or members' systems are factorised side by side."""
+    return settings.window is None and not _holds_prior(settings) and inputs < _MOST_IN_LANES
+
+
+def _holds_prior(settings: Settings) -> bool:
+    return candidate_count(settings) > 2 and settings.strength != "mint"
+
+
 class Schema:
     def __init__(self, hierarchy: Hierarchy, settings: Settings, regressors: int, stated: bool, unit: int) -> None:
-        self._hierarchy, self._settings, self._stated = hierarchy, settings, stated
+        self._hierarchy, self._settings, self._stated, self._unit = hierarchy, settings, stated, unit
         k, m = hierarchy.aggregation_matrix.shape
         names = [hierarchy.nodes[j] for j in hierarchy.positions.tolist()]
         self.aggregates, self.leaves = Axis(names[:k], padded(k, unit)), Axis(names[k:], padded(m, unit))
         self.nodes = Axis(names, self.aggregates.width + self.leaves.width, k, self.aggregates.width)
         self.inputs = Axis(names[:k] + [("regressor", i) for i in range(regressors)], padded(k + regressors, unit))
         self.candidates = numbered(candidate_count(settings))
+        self.sparse_window = has_sparse_window(settings, k + regressors, m)
 
     def parts(self) -> Iterator[Part]:
         settings = self._settings
@@ -57,16 +77,22 @@ class Schema:
         if settings.models:
             yield self._combiner()
         yield self._guard() if settings.tuned else self._equal_rows()
-        if settings.strength == "mint" and settings.window is None:
+        if settings.strength == "mint" and not self.sparse_window:
             yield self._mint()
-        yield self._learner()
+        if settings.window is not None:
+            yield self._window(settings.window)
+        yield (learner := self._learner())
+        if _holds_prior(settings):
+            yield self._prior(learner.constants)
+        if not self.sparse_window and (len(self.candidates.labels) > 2 or settings.nonnegative):
+            yield Part("projections", "learners.projections.Projections")
         if settings.tuned:
             yield self._stack()
         if settings.feedback:
             yield self._feedback()
         if settings.nonnegative:
             yield Part("nonnegative", "learners.nonnegative.Nonnegative", {"most_rounds": 50})
-        yield Part("means", "queue.Means")
+        yield Part("means", "means.Means")
         yield CALIBRATORS[settings.intervals](self)
         if settings.full_covariance:
             yield self._correlation()
@@ -128,7 +154,7 @@ class Schema:
             "largest_node_error": 30,
             "patience": 24,
             "changed_decay": 0.7,
-            "wild": 100,
+            "outlier": 100,
             "recurrence": 4,
             "smallest_surprise": 0.1,
             "size_floor": 0.1,
@@ -166,19 +192,40 @@ class Schema:
         is_held = np.diag(np.atleast_2d(prior.precision)).min() > 0 if isinstance(prior, Prior) else settings.tuned
         constants: dict[str, Any] = {"forgetting": forgetting, "strength": strength, "grows": grows}
         constants |= {"idle": 1e-100 if is_held else 1e-12, "largest_imputed": 4}
-        if settings.window is not None:
-            rows = numbered(settings.window)
-            state = {"inputs": Field((rows, self.inputs), warm=0), "errors": Field((rows, self.leaves), warm=0)}
-            state |= {"weights": Field((rows,), warm=1), "noise": Field((rows,), warm=0), "learned": Field(warm=0)}
-            return Part("learner", "learners.window.Window", constants, state)
+        if self.sparse_window:
+            return Part("learner", "learners.sparse_window.SparseWindow", constants)
         by_input = (numbered(len(forgetting)), self.inputs.unpadded)
         state = {
             "gram": Field((*by_input, self.inputs), warm=1, symmetric=True),
             "cross": Field((*by_input, self.leaves), warm=1),
-            "noise": Field((*by_input, self.inputs), warm=2),
+            "noise": Field((*by_input, self.inputs), warm=2, symmetric=settings.intervals != "plain"),
             "rows": Field(by_input[:1], warm=1),
         }
-        return Part("learner", "learners.ridges.Ridges", constants, state)
+        if _holds_prior(settings):
+            state["inverses"] = Field((self._ridge_systems(constants), self.inputs, self.inputs))
+            state["inverses_are"] = Field()
+        in_lanes = solves_in_lanes(settings, len(self.inputs.labels))
+        kernel = "ridges.Ridges" if in_lanes else "running_ridges.RunningRidges"
+        return Part("learner", f"learners.{kernel}", constants, state)
+
+    def _window(self, length: int) -> Part:
+        rows = numbered(length)
+        state = {"inputs": Field((rows, self.inputs), warm=0), "errors": Field((rows, self.leaves), warm=0)}
+        state |= {"weights": Field((rows,), warm=1), "noise": Field((rows,), warm=0), "learned": Field(warm=0)}
+        if not self.sparse_window:
+            state |= {"input_margins": Field((self.inputs,), warm=1), "error_margins": Field((self.leaves,), warm=1)}
+            state["noise_margin"] = Field(warm=1)
+        return Part("window", None, state=state)
+
+    def _ridge_systems(self, constants: Mapping[str, Any]) -> Axis:
+        table = Candidates(self._settings, constants, self._hierarchy.period, len(self.leaves.labels))
+        return numbered(table.ridge_systems)
+
+    def _prior(self, learner: Mapping[str, Any]) -> Part:
+        constants = {"most_rows": 64, "share_of_rows": 0.25, "variance_factor": 30, "strength_factor": 1.4}
+        state = {"variances": Field((self.nodes,)), "powers": Field((self.inputs,)), "age": Field()}
+        state["strengths"] = Field((self._ridge_systems(learner),))
+        return Part("prior", None, constants, state)
 
     def _stack(self) -> Part:
         each = (self.candidates,)
@@ -238,7 +285,8 @@ class Schema:
 
     def _conformal(self) -> Part:
         hierarchy, nodes, season = self._hierarchy, (self.nodes,), self._settings.season or 1
-        levels, phases = Axis(list(hierarchy.levels), len(hierarchy.levels)), numbered(season if season > 1 else 0)
+        names, series = list(hierarchy.levels), self.leaves.labels[:: hierarchy.period]
+        levels, phases = Axis(names, padded(len(names), self._unit)), numbered(season if season > 1 else 0)
         terms, knots = Axis(("recent", "size", "phase", "stated"), 4), Axis(PROBABILITIES, _KNOT_ROW)
         constants = {
             "forgetting": _SHORT_MEMORY,
@@ -268,15 +316,15 @@ class Schema:
             "few_nodes": 8,
             "largest_square": 400,
             "largest_moment_weight": 2,
-            "wild_weight": 0.1,
+            "outlier_weight": 0.1,
         }
         state = dict.fromkeys(("usual", "recent", "variance"), Field(nodes, warm=0))
         state |= {"rows": Field(nodes, warm=1), "size": Field(nodes), "drift": Field(nodes), "sign": Field(nodes)}
         state |= {"phases": Field((phases, *nodes), 1), "phase_rows": Field((phases,))}
         state |= {"gap_ratio": Field(nodes, 1), "gap_rows": Field()}
         state |= {"terms": Field((terms,), np.array(constants["first_terms"])), "information": Field((terms,))}
-        state["knots"] = Field((levels, knots), np.array([t4_quantile(p) for p in PROBABILITIES]), warm=0)
-        state["shortfall"] = Field((levels,))
+        state["knots"] = Field((levels.unpadded, knots), np.array([t4_quantile(p) for p in PROBABILITIES]), warm=0)
+        state |= {"shortfall": Field((levels,)), "series_sign": Field((Axis(series, padded(len(series), self._unit)),))}
         state["widening"] = state["moment_weight"] = Field((levels,), 1, warm=0)
         state |= {"second_moment": Field((levels,), 2, warm=0), "knot_rows": Field((levels,), warm=1)}
         pending = {"issued_size": Field(nodes), "issued_recent": Field(nodes), "issued_scale": Field(nodes, np.nan)}
@@ -285,7 +333,7 @@ class Schema:
 
         def tables() -> dict[str, Any]:
             level, p = hierarchy.level_index[hierarchy.positions], np.array(PROBABILITIES)
-            shares, padding = np.zeros(self.nodes.width), (0, _KNOT_ROW - len(p))
+            shares, padding = np.zeros(self.nodes.width), (0, 2 * _KNOT_ROW - len(p))
             shares[self.nodes.places] = 1 / np.bincount(level)[level]
             return {
                 "level_shares": shares,

@@ -15,7 +15,7 @@ from cohercast.hierarchy.core import Hierarchy, by_label
 from cohercast.reconciliation.online.candidates import NAMES
 from cohercast.reconciliation.online.model import Model
 from cohercast.reconciliation.online.schema import SUMMARIES
-from cohercast.reconciliation.online.windowed import unit_precision
+from cohercast.reconciliation.online.windowed import unit_precision, window_sums
 from cohercast.reconciliation.sampling import covariance_from
 from cohercast.reconciliation.systems import pivoted_cholesky
 
@@ -157,12 +157,12 @@ class Snapshot:
         self._choice = np.ones((len(self._systems), model.m)) if table.leaf_choice is None else table.leaf_choice
         self._data_weight, self._strengths = 1.0, table.strengths_at(horizon, float(self._read("queue/were_pending")))
         if table.mint:  # each system is data_weight K + strength Q
-            if model.settings.window is None:
+            if not model.sparse_window:
                 self._data_weight, rows = float(self._read("mint/data_weight")), self._read("learner/rows")
             else:
                 self._data_weight, rows = (
                     model.window_solver.data_weight(state),
-                    model.window_solver.held(state)[2].sum(1),
+                    model.window_solver.kept_rows(state)[2].sum(1),
                 )
             self._strengths = np.where(self._is_ridge, (1 - self._data_weight) * rows[self._systems["factor"]], 1)
 
@@ -199,9 +199,13 @@ class Snapshot:
         model, sums, prior = self._model, self._sums(), self._model.settings.prior
         power = sums.gram[0].diagonal()[model.k :] / (sums.rows[0] or 1)
         variances = self._read("errors/latest_variances") if model.settings.tuned else self._read("errors/mse")[None]
+        strengths = self._strengths.copy()
+        if "prior" in model.parts and self._read("prior/age"):
+            variances[0], power = self._read("prior/variances"), self._read("prior/powers")[model.k :]
+            strengths[self._is_ridge] = self._read("prior/strengths")
         theta, psi = np.zeros((model.p, model.m)), np.zeros((model.p, model.p))
         for (f, kind, candidate, _, leaves), strength, choice in zip(
-            self._systems.tolist(), self._strengths, self._choice, strict=True
+            self._systems.tolist(), strengths, self._choice, strict=True
         ):
             share, data_weight = self._shares[candidate], self._data_weight * (f >= 0)
             precision = unit_precision(model.hierarchy, prior, variances[kind], power * (f >= 0)) @ np.eye(model.p)
@@ -238,13 +242,10 @@ class Snapshot:
 
     def _sums(self) -> Sums:
         p, m = self._model.p, self._model.m
-        if self._model.settings.window is None:
+        if not self._model.sparse_window:
             return Sums(*(self._read(f"learner/{name}") for name in Sums._fields))
         refuse_dense(f"the weights of {p:,} inputs by {m:,} leaves", p * (p + m), "use predict")
-        inputs, errors, weights, noise = self._model.window_solver.held(self._state)
-        weighted = weights[:, None, :] * inputs.T
-        squared = weighted * (weights * noise)[:, None, :]
-        return Sums(weighted @ inputs, weighted @ errors, squared @ inputs, weights.sum(axis=1))
+        return Sums(**window_sums(*self._model.window_solver.kept_rows(self._state)))
 
     def _read(self, name: str) -> Floats:
         return self._model.state.read(self._state, name)

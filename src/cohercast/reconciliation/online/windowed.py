@@ -30,22 +30,36 @@ def unit_precision(hierarchy: Hierarchy, prior: str | Prior, variances: Floats, 
     return scipy.sparse.block_diag(blocks, "csr")
 
 
+def row_weights(weights: Floats, learned: Floats, forgetting: Floats) -> Floats:
+    """(..., factors, rows): the weights of a ring's (..., rows) after forgetting."""
+    age = (learned[..., None] - 1 - np.arange(weights.shape[-1])) % weights.shape[-1]
+    return np.asarray(forgetting[:, None] ** age[..., None, :] * weights[..., None, :])
+
+
+def window_sums(inputs: Floats, errors: Floats, weights: Floats, noise: Floats) -> dict[str, Floats]:
+    """K, L, H and n, by their names in the state, for rows with those weights."""
+    inputs, errors = inputs[..., None, :, :], errors[..., None, :, :]
+    weighted = weights[..., None, :] * inputs.swapaxes(-1, -2)
+    squared = weighted * (weights * noise[..., None, :])[..., None, :]
+    return {"gram": weighted @ inputs, "cross": weighted @ errors, "noise": squared @ inputs, "rows": weights.sum(-1)}
+
+
 class WindowSolver:
-    """Works on one model's ring of rows, with K = X' W X and L = X' W Y never formed. window.pyx calls it."""
+    """Works on one model's ring of rows, with K = X' W X and L = X' W Y never formed. sparse_window.pyx calls it."""
 
     def __init__(
         self, hierarchy: Hierarchy, settings: Settings, candidates: Candidates, record: Record, places: Integers
     ) -> None:
         self._hierarchy, self._prior, self._candidates = hierarchy, settings.prior, candidates
-        self._record, self._places = record, places
+        self._record, self._places, self._holds_prior = record, places, "prior/age" in record.fields
         (self._window, self._p), (self._k, self._m) = (
-            record.fields["learner/inputs"].shape,
+            record.fields["window/inputs"].shape,
             hierarchy.aggregation_matrix.shape,
         )
         self._pull = self._prior.pull(self._p, self._m) if isinstance(self._prior, Prior) else None
         # Whatever would be too large is refused here, and not in the middle of a tick.
         refuse_dense(f"solving with {self._window:,} rows", min(self._window, self._p) ** 2, "use a shorter window")
-        if candidates.variance_sets or settings.nonnegative:
+        if not isinstance(self._prior, Prior) or settings.nonnegative:
             factorise(self._unit_precision(np.ones(record.size), np.zeros(0), "variance"), np.zeros((self._k, 0)))
 
     def learn(self, state: Floats, inputs: Floats, errors: Floats, weight: float, decay: float, noise: float) -> None:
@@ -55,22 +69,29 @@ class WindowSolver:
         self._field(state, "inputs")[place, : self._p], self._field(state, "errors")[place, : self._m] = inputs, errors
         self._field(state, "weights")[place], self._field(state, "noise")[place] = weight, noise
         learned += 1
+        if self._holds_prior:
+            factors = self._candidates.systems["factor"][: self._candidates.ridge_systems]
+            self._record.view(state, "prior/strengths")[:] *= self._candidates.forgetting[factors] * decay
 
-    def held(self, state: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    def describe_prior(self, state: Floats, horizon: int, pending: float, powers: Floats, strengths: Floats) -> float:
+        """Fill the last two with their present values, and return the rows' total weight."""
+        past, _, weights, _ = self.kept_rows(state)
+        powers[self._k :] = self._power(past, weights[0])
+        strengths[:] = self._candidates.strengths_at(horizon, pending)[: len(strengths)]
+        return float(weights[0].sum())
+
+    def kept_rows(self, state: Floats) -> tuple[Floats, Floats, Floats, Floats]:
         """X, Y, each forgetting factor's row weights, and the row variances."""
-        learned = int(self._field(state, "learned"))
-        count = min(learned, self._window)
-        age = (learned - 1 - np.arange(count)) % self._window
-        inputs, errors, weights, noise = (
-            self._field(state, name)[:count] for name in ("inputs", "errors", "weights", "noise")
-        )
-        return inputs[:, : self._p], errors[:, : self._m], self._candidates.forgetting[:, None] ** age * weights, noise
+        count = min(int(self._field(state, "learned")), self._window)
+        inputs, errors, noise = (self._field(state, name)[:count] for name in ("inputs", "errors", "noise"))
+        weights = row_weights(self._field(state, "weights"), self._field(state, "learned"), self._candidates.forgetting)
+        return inputs[:, : self._p], errors[:, : self._m], weights[:, :count], noise
 
     def data_weight(self, state: Floats) -> float:
         """1, or for MinT one less the shrinkage intensity."""
         if not self._candidates.mint:
             return 1.0
-        inputs, errors, weights, _ = self.held(state)
+        inputs, errors, weights, _ = self.kept_rows(state)
         if not len(errors):
             return 0.0
         above = (self._hierarchy._fastest_matrix @ errors.T).T - inputs[:, : self._k]
@@ -90,7 +111,7 @@ class WindowSolver:
         distances: Floats,
     ) -> None:
         """Fill the last three for each candidate, and replace absent inputs by their expectation given the others."""
-        table, (past, errors, factor_weights, noise) = self._candidates, self.held(state)
+        table, (past, errors, factor_weights, noise) = self._candidates, self.kept_rows(state)
         systems, data_weight = table.systems, self.data_weight(state)
         is_ridge = systems["factor"] >= 0
         weights = data_weight * factor_weights[systems["factor"]] * is_ridge[:, None]
@@ -99,7 +120,11 @@ class WindowSolver:
             strengths[is_ridge] = (1 - data_weight) * np.maximum(factor_weights.sum(axis=1), 1)[
                 systems["factor"][is_ridge]
             ]
-        power = factor_weights[0] @ past[:, self._k :] ** 2 / (factor_weights[0].sum() or 1)
+        power = self._power(past, factor_weights[0])
+        if self._holds_prior and self._record.view(state, "prior/age"):
+            variances = np.vstack([self._record.view(state, "prior/variances"), variances[1:]])
+            power = self._record.view(state, "prior/powers")[self._k : self._p]
+            strengths[is_ridge] = self._record.view(state, "prior/strengths")
         z, pulled = np.zeros((len(systems), self._p)), np.zeros((len(systems), self._m))
         expected = np.zeros(self._p)
         for kind in np.unique(systems["variances"]):
@@ -127,11 +152,14 @@ class WindowSolver:
         precision = self._unit_precision(variances, np.zeros(0), "variance")
         return factorise(precision, np.zeros((self._k, 0))).solve(x[:, None])[:, 0]
 
+    def _power(self, past: Floats, weights: Floats) -> Floats:
+        return np.asarray(weights @ past[:, self._k :] ** 2 / (weights.sum() or 1))
+
     def _unit_precision(self, padded_variances: Floats, power: Floats, prior: str | Prior) -> Any:
         return unit_precision(self._hierarchy, prior, padded_variances[self._places], power)
 
     def _field(self, state: Floats, name: str) -> Floats:
-        return self._record.view(state, f"learner/{name}")
+        return self._record.view(state, f"window/{name}")
 
 
 def _solve_present(

@@ -8,10 +8,10 @@ states for either side are blended in by a learned share. knots.pxd learns the k
 cimport cython
 from libc.math cimport NAN, sqrt
 
-from cohercast._kernels.linalg.vectors cimport Operator, apply, fill, magnitude, unless_gap
-from cohercast._kernels.online.calibrators.knots cimport Knots, learn_knots, write_knots
+from cohercast._kernels.linalg.operators cimport Operator, apply
+from cohercast._kernels.linalg.vectors cimport fill, magnitude, read_padded, unless_gap
+from cohercast._kernels.online.calibrators.knots cimport KNOT_ROW, Knots, learn_knots, write_knots
 from cohercast._kernels.online.residuals cimport find_residuals
-from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport OBSERVE, Block, Call, Shape, Stage, Tick, locate
 from cohercast._kernels.online.transfer cimport read_nodes, write_nodes
 from cohercast._kernels.platform.lanes cimport (
@@ -32,24 +32,24 @@ cdef struct Rules:
     double few_rows, pooled_rows  # widen a scale that rests on few rows, and lean it on its level's
     double term_gain, term_forgetting, term_information, largest_miss, largest_power, largest_share
     double largest_moment_weight  # a scale's square over the usual one's
-    double wild_weight  # a row that the weights count for less than this counts for less here too
+    double outlier_weight  # a row that the weights count for less than this counts for less here too
 
 
 cdef struct State:
-    Py_ssize_t usual, recent, variance, size, rows, drift, phases, phase_rows, gap_ratio, gap_rows, sign
+    Py_ssize_t usual, recent, variance, size, rows, drift, phases, phase_rows, gap_ratio, gap_rows, sign, series_sign
     Py_ssize_t terms, information
     Py_ssize_t issued_size, issued_recent, issued_scale, issued_stated  # in a slot
 
 
-cdef struct Room:
-    Py_ssize_t residuals, weights, usual, below, above, reordered
+cdef struct Scratch:
+    Py_ssize_t residuals, weights, usual, below, above, reordered, levels
 
 
 @cython.final
 cdef class Conformal(Stage):
     cdef Rules rule
     cdef State at
-    cdef Room room
+    cdef Scratch scratch
     cdef Knots knots
     cdef Operator coverage
     cdef const vec* level_shares  # nodes: 1 over the number in its level
@@ -68,22 +68,17 @@ cdef class Conformal(Stage):
         self.knots.step_sizes = <double*>self.keep(tables["steps"])
         self.subtracts = <double*>self.keep(tables["subtracts"])
         sizes = dict.fromkeys(("residuals", "weights", "usual", "below", "above", "reordered"), self.shape.nodes_padded)
-        self.room = {name: model.scratch(size) for name, size in sizes.items()}
+        self.scratch = model.named_scratch(levels=(KNOT_ROW + 5) * self.knots.levels.outputs_padded, **sizes)
 
     cdef void run(self, const Block* block) noexcept nogil:
-        if is_small(self.shape, 2):
-            self.each_tick(small(self.shape, 2), block)
-        elif is_small(self.shape, 3):
-            self.each_tick(small(self.shape, 3), block)
-        else:
-            self.each_tick(self.shape, block)
+        advance_by_shape(self, block)
 
-    cdef inline void each_tick(self, Shape s, const Block* block) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(block.count):
-            self.advance(s, block, &block.ticks[i])
+            self.take_tick(s, block, &block.ticks[i])
 
-    cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+    cdef inline void take_tick(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef const Call* call = block.call
         if call.observed.data != NULL:
             if call.skipped == NULL or not call.skipped[tick.index * call.members + block.member]:
@@ -91,29 +86,34 @@ cdef class Conformal(Stage):
         if tick.answered:
             self.learn_scales(s, block, tick)
             learn_knots(
-                &self.knots, block.state, block.scratch + self.room.residuals, block.scratch + self.room.weights,
-                max(tick.notes.pending, 1), self.trust(tick),
+                &self.knots, block.state, block.scratch + self.scratch.residuals, block.scratch + self.scratch.weights,
+                max(tick.scalars.pending, 1), self.trust(tick), block.scratch + self.scratch.levels,
             )
         if block.call.mode != OBSERVE:
             self.issue(s, block, tick)
 
     cdef inline void watch_signs(self, Shape s, const Block* block, const double* observed) noexcept nogil:
-        """A node's sign is 0 until it is observed, -1 once it may have been negative, and 1 otherwise."""
+        """A series' sign is 0 until it is observed, -1 once it has been negative, and 1 otherwise."""
+        cdef vec* sign = <vec*>(block.state + self.at.series_sign)
+        cdef vec* values = <vec*>(block.scratch + self.scratch.usual)
+        cdef vec zero = splat(0), changes = zero, new
+        cdef Py_ssize_t j, series = block.call.observed.per_member
+        read_padded(<double*>values, observed, NULL, series)
+        for j in range((series + LANES - 1) // LANES):
+            new = where_above(zero, smaller(values[j], sign[j]), splat(-1), unless_gap(values[j], splat(1), sign[j]))
+            changes, sign[j] = larger(changes, magnitude(new - sign[j])), new
+        if any_above(changes, zero):
+            self.pass_signs_on(self.shape, block)
+
+    cdef void pass_signs_on(self, Shape s, const Block* block) noexcept nogil:
+        """A node's sign is 1 only if nothing below it may be negative."""
         cdef double* sign = block.state + self.at.sign
-        cdef double* doubtful = block.scratch + self.room.usual
-        cdef Py_ssize_t i, j, series = block.call.observed.per_member
-        cdef bint changed = False
-        for i in range(series):
-            j = s.k_padded + i * s.period
-            changed |= (observed[i] < 0) & (sign[j] >= 0) | (observed[i] >= 0) & (sign[j] == 0)
-        if not changed:
-            return
+        cdef double* doubtful = block.scratch + self.scratch.usual
+        cdef Py_ssize_t j
         fill(doubtful, 0, s.nodes_padded)
-        for j in range(s.k_padded, s.k_padded + s.m):
-            i = (j - s.k_padded) // s.period
-            if observed[i] == observed[i] and sign[j] >= 0:
-                sign[j] = -1 if observed[i] < 0 else 1
-            doubtful[j] = sign[j] <= 0
+        for j in range(s.m):
+            sign[s.k_padded + j] = block.state[self.at.series_sign + j // s.period]
+            doubtful[s.k_padded + j] = sign[s.k_padded + j] <= 0
         apply(&self.coverage, doubtful + s.k_padded, s.m_padded, doubtful, s.k_padded)
         for j in range(s.k):
             sign[j] = -1 if doubtful[j] + self.subtracts[j] > 0 else 1
@@ -134,21 +134,21 @@ cdef class Conformal(Stage):
         return unless_gap(stated, unless_gap(own, fused(share, stated - own, own), stated), own)
 
     cdef inline void learn_scales(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
-        """Update each node's averages and the terms, and leave residual over scale in room.residuals, or NaN."""
+        """Update each node's averages and the terms, and leave residual over scale in scratch.residuals, or NaN."""
         cdef const Rules* rule = &self.rule
         cdef double* state = block.state
-        cdef vec* residuals = <vec*>(block.scratch + self.room.residuals)
+        cdef vec* residuals = <vec*>(block.scratch + self.scratch.residuals)
         cdef const vec* sizes = <const vec*>(tick.due + self.at.issued_size)
         cdef const vec* stated = <const vec*>(tick.due + self.at.issued_stated)
         cdef long long issued = tick.clock - block.delay
         cdef vec* phase = self.phase_of(s, block, issued) if self.season > 1 else NULL
         cdef bint unusual = tick.due[self.row.unusual] > 0
         cdef double deflation = 1 / sqrt(tick.due[self.row.row_variance]), share = state[self.at.terms + STATED]
-        cdef double phase_gain = 0, gap_gain = 0, drift_gain = rule.drift_gain / sqrt(max(tick.notes.pending, 1))
+        cdef double phase_gain = 0, gap_gain = 0, drift_gain = rule.drift_gain / sqrt(max(tick.scalars.pending, 1))
         cdef double trust = self.trust(tick)
         cdef vec* drift = <vec*>(state + self.at.drift)
         cdef vec* gap_ratio = <vec*>(state + self.at.gap_ratio)
-        cdef vec* moment_weights = <vec*>(block.scratch + self.room.weights)
+        cdef vec* moment_weights = <vec*>(block.scratch + self.scratch.weights)
         cdef vec[TERMS] slope, information, term
         cdef vec zero = splat(0), one = splat(1), size, own, scale, side, z, miss, weight, own_share, relative, counted
         cdef Py_ssize_t j, t, width = s.nodes_padded // LANES
@@ -176,7 +176,7 @@ cdef class Conformal(Stage):
             z = where_above(size, zero, where_above(scale, zero, residuals[j] / scale, splat(NAN)), splat(NAN))
             # The second moment is weighted by the squared scale, so that noise in that does not add to the variance.
             residuals[j], relative = z, scale / (<vec*>(state + self.at.usual))[j]
-            moment_weights[j] = smaller(relative * relative, splat(rule.largest_moment_weight))
+            moment_weights[j] = unless_gap(z, smaller(relative * relative, splat(rule.largest_moment_weight)), zero)
             # The slope of a Laplace likelihood in each term, with every level counting alike.
             weight = unless_gap(z + own, self.level_shares[j], zero)
             miss = where_above(weight, zero, smaller(magnitude(z), splat(rule.largest_miss)) - one, zero)
@@ -193,10 +193,10 @@ cdef class Conformal(Stage):
                 state, j, size, sizes[j], (<const vec*>tick.known)[j] if tick.unanswered_somewhere else one,
                 phase, phase_gain, trust,
             )
-        self.learn_terms(state, slope, information, trust / max(tick.notes.pending, 1))
+        self.learn_terms(state, slope, information, trust / max(tick.scalars.pending, 1))
 
     cdef inline double trust(self, const Tick* tick) noexcept nogil:
-        return min(tick.notes.weight / self.rule.wild_weight, 1) if tick.learns else 1
+        return min(tick.scalars.weight / self.rule.outlier_weight, 1) if tick.learns else 1
 
     cdef inline double next_gain(self, double* rows) noexcept nogil:
         rows[0] += 1
@@ -245,9 +245,9 @@ cdef class Conformal(Stage):
 
     cdef inline void issue(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef double* spread = locate(&block.call.spread, block, tick)
-        cdef double* reordered = block.scratch + self.room.reordered
-        cdef double* below = block.scratch + self.room.below
-        cdef double* above = block.scratch + self.room.above
+        cdef double* reordered = block.scratch + self.scratch.reordered
+        cdef double* below = block.scratch + self.scratch.below
+        cdef double* above = block.scratch + self.scratch.above
         cdef Py_ssize_t nodes = s.k + s.m
         if tick.issued:
             self.find_scales(s, block, tick, <vec*>below, <vec*>above)
@@ -307,7 +307,7 @@ cdef class Conformal(Stage):
         for side in range(2):
             read_nodes(
                 s, self.order, stated + side * s.nodes_padded, given + side * (s.k + s.m),
-                block.scratch + self.room.reordered,
+                block.scratch + self.scratch.reordered,
             )
 
     cdef const double* lean_on_levels(self, const Block* block, const double* sizes) noexcept nogil:
@@ -316,7 +316,7 @@ cdef class Conformal(Stage):
         cdef const double* usual_size = block.state + self.at.size
         cdef const double* rows = block.state + self.at.rows
         cdef const Operator* levels = &self.knots.levels
-        cdef double* pooled = block.scratch + self.room.usual
+        cdef double* pooled = block.scratch + self.scratch.usual
         cdef double count, total, total_size, size, guess, weight, floor = self.rule.ratio_floor ** 2
         cdef Py_ssize_t level, place, j
         for level in range(levels.outputs):
@@ -331,3 +331,7 @@ cdef class Conformal(Stage):
                 weight = max(1 - rows[j] / self.rule.pooled_rows, 0)
                 pooled[j] = (rows[j] * usual[j] + weight * guess) / (rows[j] + weight)
         return pooled
+
+
+ctypedef Conformal ThisStage
+include "../by_shape.pxi"

@@ -1,14 +1,15 @@
 # Each level's quantiles of z, a residual over its scale. A knot rises when more of z lies above it than should, and
 # falls otherwise, so that coverage corrects itself.
 
-from libc.math cimport sqrt
+from libc.math cimport INFINITY, sqrt
 
-from cohercast._kernels.linalg.vectors cimport Operator, magnitude
+from cohercast._kernels.linalg.operators cimport Operator
+from cohercast._kernels.linalg.vectors cimport magnitude
 from cohercast._kernels.online.calibrators.readers cimport KNOTS, TABLE_ROW
 from cohercast._kernels.online.stage cimport Block
 from cohercast._kernels.online.transfer cimport give_out
-from cohercast._kernels.platform.lanes cimport LANES, larger, splat, vec, where_above
-from cohercast._kernels.platform.members cimport fused
+from cohercast._kernels.platform.lanes cimport LANES, any_above, larger, root, smaller, splat, vec, where_above
+from cohercast._kernels.platform.members cimport fused, least, next_nodes, with_node
 
 
 cdef enum:
@@ -34,53 +35,95 @@ cdef struct Knots:
     const double* step_sizes
 
 
+cdef struct Tally:  # of one tick, by level
+    double* count
+    double* weight
+    double* squares
+    double* excess  # nodes outside the 90% interval
+    double* above  # KNOT_ROW for each: nodes above each knot
+
+
 cdef inline void learn_knots(
-    const Knots* table, double* state, const double* z, const double* weights, double overlap, double trust
+    const Knots* table, double* state, const double* z, const double* weights, double overlap, double trust,
+    double* room,
 ) noexcept nogil:
-    """z is NaN where it is not known. `weights` and `trust` are for its second moment."""
-    cdef const KnotRules* rule = &table.rule
-    cdef double* moment = state + table.at.second_moment
-    cdef double* usual_weight = state + table.at.moment_weight
-    cdef double* shortfall = state + table.at.shortfall
-    cdef double count, weight, squares, newest_share, gain, excess, step, root_overlap = sqrt(overlap)
-    cdef Py_ssize_t level, place, j, q, width = (KNOTS + LANES - 1) // LANES
-    cdef vec[KNOT_ROW] above
-    cdef vec* knots
-    cdef vec miss
+    """z is NaN where it is not known, and `weights` 0. Those and `trust` are for its second moment."""
+    cdef Py_ssize_t level, padded = table.levels.outputs_padded
+    cdef Tally tally = Tally(room, room + padded, room + 2 * padded, room + 3 * padded, room + 5 * padded)
+    cdef double* steps = room + 4 * padded
     for level in range(table.levels.outputs):
-        knots = <vec*>(state + table.at.knots + level * KNOT_ROW)
-        count = weight = squares = 0
-        for q in range(width):
-            above[q] = splat(0)
-        for place in range(table.levels.starts[level], table.levels.starts[level + 1]):
-            j = table.levels.columns[place]
-            for q in range(width):
-                above[q] += where_above(splat(z[j]), knots[q], splat(1), splat(0))
-            if z[j] == z[j]:
-                count, weight = count + 1, weight + weights[j]
-                squares += weights[j] * min(z[j] * z[j], rule.largest_square * moment[level])
-        if count == 0:
-            continue
-        state[table.at.knot_rows + level] += 1
-        newest_share = 1 / (state[table.at.knot_rows + level] + rule.step_rows)
-        gain = max(newest_share, 1 - rule.forgetting)
-        usual_weight[level] += trust * gain / count * (weight - count * usual_weight[level])
-        moment[level] += trust * gain / count * (squares - weight * moment[level]) / usual_weight[level]
+        count_level(table, state, level, z, weights, tally)
+    for level in range(padded // LANES):
+        (<vec*>steps)[level] = learn_levels(table, state, level, tally, sqrt(overlap), trust)
+    for level in range(table.levels.outputs):
+        move_knots(table, state + table.at.knots + level * KNOT_ROW, tally, level, steps[level])
 
-        excess = 1 - ((<double*>above)[LOW_KNOT] - (<double*>above)[KNOTS - 1 - LOW_KNOT]) / count
-        excess -= 2 * table.probabilities[LOW_KNOT]
-        excess *= max(1 - rule.few_nodes / count, 0)  # among a few, misses are mostly chance
-        shortfall[level] += gain * (excess - shortfall[level])
-        state[table.at.widening + level] = (
-            1 + rule.margin * sqrt(newest_share) * root_overlap + rule.shortfall_margin * max(shortfall[level], 0)
-        )
 
-        step = max(rule.first_step * sqrt(newest_share), rule.least_step) / root_overlap
+cdef inline void count_level(
+    const Knots* table, const double* state, Py_ssize_t level, const double* z, const double* weights, Tally tally
+) noexcept nogil:
+    cdef const vec* own = <const vec*>(state + table.at.knots + level * KNOT_ROW)
+    cdef double* counts = tally.above + level * KNOT_ROW
+    cdef double weight = 0, squares = 0, largest = table.rule.largest_square * state[table.at.second_moment + level]
+    cdef vec[KNOT_ROW] knots, above
+    cdef Py_ssize_t place, j, q, width = KNOTS // LANES + 1
+    for q in range(width):
+        knots[q], above[q] = own[q], splat(0)
+    knots[width - 1] = with_node(knots[width - 1], KNOTS % LANES, -INFINITY)  # which counts the known
+    for place in range(table.levels.starts[level], table.levels.starts[level + 1]):
+        j = table.levels.columns[place]
         for q in range(width):
-            miss = fused(above[q], 1 / count, (<const vec*>table.probabilities)[q] - 1.0)
-            miss *= step * (<const vec*>table.step_sizes)[q]
-            knots[q] = fused(larger(magnitude(knots[q]), splat(1)), miss, knots[q])
-        sort_knots(<double*>knots)
+            above[q] = where_above(splat(z[j]), knots[q], above[q] + 1.0, above[q])
+        weight, squares = weight + weights[j], squares + weights[j] * least(z[j] * z[j], largest)
+    for q in range(width):
+        (<vec*>counts)[q] = above[q]
+    tally.count[level], tally.weight[level], tally.squares[level] = counts[KNOTS], weight, squares
+    tally.excess[level] = counts[KNOTS] - (counts[LOW_KNOT] - counts[KNOTS - 1 - LOW_KNOT])
+
+
+cdef inline vec learn_levels(
+    const Knots* table, double* state, Py_ssize_t j, Tally tally, double root_overlap, double trust
+) noexcept nogil:
+    """Update vector j of the levels, and return their knots' steps for each node that is known."""
+    cdef const KnotRules* rule = &table.rule
+    cdef vec* rows = <vec*>(state + table.at.knot_rows) + j
+    cdef vec* moment = <vec*>(state + table.at.second_moment) + j
+    cdef vec* usual_weight = <vec*>(state + table.at.moment_weight) + j
+    cdef vec* shortfall = <vec*>(state + table.at.shortfall) + j
+    cdef vec* widening = <vec*>(state + table.at.widening) + j
+    cdef vec zero = splat(0), count = (<vec*>tally.count)[j], weight = (<vec*>tally.weight)[j]
+    cdef vec share = where_above(count, zero, splat(1) / count, zero)
+    rows[0] += smaller(count, splat(1))
+    cdef vec newest_share = splat(1) / (rows[0] + rule.step_rows), root_share = root(newest_share)
+    cdef vec gain = where_above(count, zero, larger(newest_share, splat(1 - rule.forgetting)), zero)
+    usual_weight[0] += trust * gain * share * (weight - count * usual_weight[0])
+    moment[0] += trust * gain * share * ((<vec*>tally.squares)[j] - weight * moment[0]) / usual_weight[0]
+
+    cdef vec excess = (<vec*>tally.excess)[j] * share - 2 * table.probabilities[LOW_KNOT]
+    excess *= larger(1.0 - rule.few_nodes * share, zero)  # among a few, misses are mostly chance
+    shortfall[0] += gain * (excess - shortfall[0])
+    widening[0] = where_above(
+        count, zero, 1.0 + rule.margin * root_overlap * root_share + rule.shortfall_margin * larger(shortfall[0], zero),
+        widening[0],
+    )
+    return larger(rule.first_step * root_share, splat(rule.least_step)) * share * (1 / root_overlap)
+
+
+cdef inline void move_knots(const Knots* table, double* row, Tally tally, Py_ssize_t level, double step) noexcept nogil:
+    cdef const vec* above = <const vec*>(tally.above + level * KNOT_ROW)
+    cdef vec[KNOT_ROW] knots
+    cdef vec miss, crossing = splat(0)
+    cdef Py_ssize_t q, width = KNOTS // LANES + 1
+    for q in range(width):
+        miss = fused(tally.count[level], (<const vec*>table.probabilities)[q] - 1.0, above[q])
+        miss *= step * (<const vec*>table.step_sizes)[q]
+        (<vec*>row)[q] = knots[q] = fused(larger(magnitude((<vec*>row)[q]), splat(1)), miss, (<vec*>row)[q])
+    knots[width] = splat(0)
+    for q in range(width):  # the padding has no probability, and the last knot nothing to cross
+        miss = next_nodes((<const vec*>table.probabilities)[q], (<const vec*>table.probabilities)[q + 1])
+        crossing = larger(crossing, miss * (knots[q] - next_nodes(knots[q], knots[q + 1])))
+    if any_above(crossing, splat(0)):
+        sort_knots(row)
 
 
 cdef inline void sort_knots(double* knots) noexcept nogil:

@@ -33,12 +33,15 @@ cdef class Plain(Stage):
         self.nodes, self.reordered = model.scratch(self.shape.nodes_padded), model.scratch(self.shape.nodes_padded)
 
     cdef void run(self, const Block* block) noexcept nogil:
+        advance_by_shape(self, block)
+
+    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(block.count):
             if block.ticks[i].answered:
-                self.learn(self.shape, block, &block.ticks[i])
+                self.learn(s, block, &block.ticks[i])
             if block.call.mode != OBSERVE:
-                self.issue(self.shape, block, &block.ticks[i])
+                self.issue(s, block, &block.ticks[i])
 
     cdef inline void learn(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef vec* variance = <vec*>(block.state + self.at.variance)
@@ -66,3 +69,7 @@ cdef class Plain(Stage):
             if tick.gappy:
                 result[j] = unless_gap((<const vec*>tick.mean)[j], result[j], splat(NAN))
         write_nodes(s, self.order, block, locate(out, block, tick), out.per_member, <real*>result, reordered)
+
+
+ctypedef Plain ThisStage
+include "../by_shape.pxi"

@@ -1,7 +1,7 @@
 """A calibrator describes each tick by a row of numbers, its spread. A reader turns those into what users ask for."""
 
 cimport cython
-from libc.math cimport INFINITY, M_PI, M_SQRT1_2, atan2, erfc, exp, fabs, log, pow, signbit, sin, sqrt
+from libc.math cimport INFINITY, M_PI, M_SQRT1_2, atan2, copysign, erfc, exp, fabs, log, pow, sin, sqrt
 from libc.string cimport memcpy, memset
 
 import numpy as np
@@ -85,10 +85,12 @@ cdef class KnotReader(Reader):
     """
 
     cdef const Py_ssize_t[::1] level
+    cdef const Py_ssize_t[::1] run_starts  # of nodes of one level, and then their count
 
     def __init__(self, level, bint nonnegative):
         super().__init__(len(level), nonnegative)
         self.level, self.width = level, 2 * len(level) + TABLE_ROW * (level.max() + 1)
+        self.run_starts = np.flatnonzero(np.diff(level, prepend=-1, append=-1))
 
     def __reduce__(self):
         return KnotReader, (np.asarray(self.level), self.nonnegative)
@@ -97,29 +99,26 @@ cdef class KnotReader(Reader):
         self, double p, const double* mean, const double* spread, double* out, Py_ssize_t rows
     ) noexcept nogil:
         """Between knots, linear in a t's quantile. Beyond them, a power of p that follows the level's tail."""
-        cdef Py_ssize_t j, _, level, nodes = self.nodes, knot = 0
+        cdef Py_ssize_t j, _, run, nodes = self.nodes, knot = 0
         cdef double outermost = probabilities[0], next_in = probabilities[1], beyond = min(p, 1 - p)
-        cdef double z = 0, tail, share, signed_lowest = 0 if self.nonnegative else -INFINITY
+        cdef double z, tail, share, unbounded = 0 if self.nonnegative else INFINITY
         cdef const double* table
+        cdef const double* scales
         while knot < KNOTS - 2 and p >= probabilities[knot + 1]:
             knot += 1
         share = t4_quantile(probabilities[knot])
         share = (t4_quantile(p) - share) / (t4_quantile(probabilities[knot + 1]) - share)
         for _ in range(rows):
-            level = -1
-            for j in range(nodes):
-                if self.level[j] != level:
-                    level = self.level[j]
-                    table = spread + 2 * nodes + level * TABLE_ROW
-                    if beyond < outermost:
-                        tail = tail_of(table)
-                        share = (pow(outermost / beyond, tail) - 1) / (1 - pow(outermost / next_in, tail))
-                        share = -share if p < 0.5 else 1 + share
-                    z = table[knot] + share * (table[knot + 1] - table[knot])
-                out[j] = at_least(
-                    signed_lowest if signbit(spread[j]) else 0,
-                    mean[j] + z * (fabs(spread[j]) if z < 0 else spread[nodes + j]),
-                )
+            for run in range(self.run_starts.shape[0] - 1):
+                table = spread + 2 * nodes + self.level[self.run_starts[run]] * TABLE_ROW
+                if beyond < outermost:
+                    tail = tail_of(table)
+                    share = (pow(outermost / beyond, tail) - 1) / (1 - pow(outermost / next_in, tail))
+                    share = -share if p < 0.5 else 1 + share
+                z = table[knot] + share * (table[knot + 1] - table[knot])
+                scales = spread if z < 0 else spread + nodes
+                for j in range(self.run_starts[run], self.run_starts[run + 1]):  # no branch, so it is vectorised
+                    out[j] = at_least(min(copysign(unbounded, spread[j]), 0), mean[j] + z * fabs(scales[j]))
             mean, spread, out = mean + nodes, spread + self.width, out + nodes
 
     cdef void variances(self, const double* spread, double* out, Py_ssize_t rows) noexcept nogil:

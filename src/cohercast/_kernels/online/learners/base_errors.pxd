@@ -26,7 +26,7 @@ cdef inline const real* leaf_targets(
 ) noexcept nogil:
     """The leaves' errors to learn from. A leaf's own prediction stands in for a missing one, so its weights stay put.
 
-    That is held to `largest` of the leaf's usual errors, or wild inputs would feed on it and the weights diverge.
+    That is held to `largest` of the leaf's usual errors, or extreme inputs would feed on it and the weights diverge.
     """
     cdef const vec* predicted = <const vec*>(tick.due + row.candidates)
     cdef const vec* known = <const vec*>(tick.known + s.k_padded)

@@ -9,7 +9,8 @@ from libc.math cimport INFINITY
 
 import numpy as np
 
-from cohercast._kernels.linalg.vectors cimport Operator, apply, apply_sparse, copy, unless_gap
+from cohercast._kernels.linalg.operators cimport Operator, apply, apply_sparse
+from cohercast._kernels.linalg.vectors cimport copy, unless_gap
 from cohercast._kernels.online.averages cimport count_row
 from cohercast._kernels.online.learners.levels cimport weigh_levels
 from cohercast._kernels.online.learners.stacking cimport Mixture, reweigh
@@ -35,7 +36,7 @@ cdef struct State:
     Py_ssize_t forecasts  # in a slot
 
 
-cdef struct Room:
+cdef struct Scratch:
     Py_ssize_t squares, usual, nodes, total  # the first has a node array for each model, and the others one
     Py_ssize_t levels, losses, trust
 
@@ -44,7 +45,7 @@ cdef struct Room:
 cdef class Combiner(Stage):
     cdef Rules rule
     cdef State at
-    cdef Room room
+    cdef Scratch scratch
     cdef Operator to_levels, from_levels
     cdef const double* prior
     cdef const double* level_shares
@@ -63,14 +64,14 @@ cdef class Combiner(Stage):
         levels = self.to_levels.outputs_padded
         sizes = {"squares": self.models * nodes, "usual": nodes, "nodes": nodes, "total": nodes}
         sizes |= {"levels": levels, "losses": self.models**2 * levels, "trust": self.models}
-        self.room, self.average = {name: model.scratch(size) for name, size in sizes.items()}, model.scratch(nodes)
+        self.scratch, self.average = {name: model.scratch(size) for name, size in sizes.items()}, model.scratch(nodes)
 
     cdef void run(self, const Block* block) noexcept nogil:
         cdef const Tick* tick = block.ticks
         if tick.learns:
             self.take_outcome(self.shape, block, tick)
             self.find_losses(self.shape, block, tick)
-            self.stack(block, max(tick.notes.pending / self.update_every, 1))
+            self.stack(block, max(tick.scalars.pending / self.update_every, 1))
         if block.call.mode != OBSERVE:
             self.find_trust(self.shape, block, tick)
             self.mix(self.shape, block, tick)
@@ -82,7 +83,7 @@ cdef class Combiner(Stage):
         cdef const vec* forecasts = <const vec*>(tick.due + self.at.forecasts)
         cdef vec* outcome = <vec*>(block.state + self.at.outcome)
         cdef vec* mse = <vec*>(block.state + self.at.mse)
-        cdef vec* squares = <vec*>(block.scratch + self.room.squares)
+        cdef vec* squares = <vec*>(block.scratch + self.scratch.squares)
         cdef vec zero = splat(0), best, value
         for j in range(s.k_padded // LANES, nodes):
             outcome[j] = average[j] + (<const vec*>tick.error)[j]
@@ -98,7 +99,7 @@ cdef class Combiner(Stage):
                 value = outcome[j] - forecasts[c * nodes + j]
                 squares[c * nodes + j] = value = value * value
                 best = smaller(value, best)
-            (<vec*>(block.scratch + self.room.usual))[j] = larger(unless_gap(best, best, zero), mse[j])
+            (<vec*>(block.scratch + self.scratch.usual))[j] = larger(unless_gap(best, best, zero), mse[j])
             value = (outcome[j] - average[j]) * (outcome[j] - average[j])
             value = unless_gap(value, value, zero)
             value = where_above(mse[j], zero, smaller(value, self.rule.largest_square * mse[j]), value)
@@ -111,17 +112,17 @@ cdef class Combiner(Stage):
     cdef inline void judge(self, Shape s, const Block* block, double* verdicts) noexcept nogil:
         """1 for a model whose `squares`, where it has any, are within `farthest` times the `usual`; otherwise less."""
         cdef Py_ssize_t c, j, nodes = s.nodes_padded // LANES
-        cdef const vec* usual = <const vec*>(block.scratch + self.room.usual)
-        cdef vec* weights = <vec*>(block.scratch + self.room.nodes)
+        cdef const vec* usual = <const vec*>(block.scratch + self.scratch.usual)
+        cdef vec* weights = <vec*>(block.scratch + self.scratch.nodes)
         cdef vec zero = splat(0), own, allowed, square
         cdef double total
         weigh_levels(
-            s, &self.to_levels, &self.from_levels, <double*>usual, <double*>weights, block.scratch + self.room.levels
+            s, &self.to_levels, &self.from_levels, <double*>usual, <double*>weights, block.scratch + self.scratch.levels
         )
         for c in range(self.models):
             own = allowed = zero
             for j in range(nodes):
-                square = (<const vec*>(block.scratch + self.room.squares))[c * nodes + j]
+                square = (<const vec*>(block.scratch + self.scratch.squares))[c * nodes + j]
                 own = fused(weights[j], unless_gap(square, square, zero), own)
                 allowed = fused(weights[j], unless_gap(square, usual[j], zero), allowed)
             total = lane_sum(own)
@@ -131,10 +132,10 @@ cdef class Combiner(Stage):
         """losses[c, d, level], in usual ones. An absent model is charged with the average's errors."""
         cdef Py_ssize_t c, d, j, nodes = s.nodes_padded // LANES, padded = self.to_levels.outputs_padded
         cdef const vec* outcome = <const vec*>(block.state + self.at.outcome)
-        cdef vec* errors = <vec*>(block.scratch + self.room.squares)
-        cdef vec* products = <vec*>(block.scratch + self.room.nodes)
-        cdef vec* scales = <vec*>(block.scratch + self.room.levels)
-        cdef vec* losses = <vec*>(block.scratch + self.room.losses)
+        cdef vec* errors = <vec*>(block.scratch + self.scratch.squares)
+        cdef vec* products = <vec*>(block.scratch + self.scratch.nodes)
+        cdef vec* scales = <vec*>(block.scratch + self.scratch.levels)
+        cdef vec* losses = <vec*>(block.scratch + self.scratch.losses)
         cdef vec* pair
         cdef vec value
         for c in range(self.models):
@@ -183,13 +184,13 @@ cdef class Combiner(Stage):
                     state + self.at.weights + i * count,
                 ),
                 min(max(evidence - 1, 0), 1), self.rule.lowest_score, self.rule.largest_rise,
-                block.scratch + self.room.trust,
+                block.scratch + self.scratch.trust,
             )
 
     cdef inline double add_losses(self, const Block* block, Py_ssize_t level, double overlap) noexcept nogil:
         """Return the level's evidence against equal weights, at which the rows of the Gram matrix have equal sums."""
         cdef Py_ssize_t c, d, count = self.models, padded = self.to_levels.outputs_padded
-        cdef const double* losses = block.scratch + self.room.losses + level
+        cdef const double* losses = block.scratch + self.scratch.losses + level
         cdef double* gram = block.state + self.at.gram + level * count * count
         cdef double* noise = block.state + self.at.noise + level * count
         cdef double weight = self.rule.rate / overlap, forgetting = self.rule.forgetting
@@ -211,13 +212,13 @@ cdef class Combiner(Stage):
         cdef Py_ssize_t c, j, nodes = s.nodes_padded // LANES
         cdef const double* given = locate(&block.call.base, block, tick)
         cdef vec* forecasts = <vec*>(tick.now + self.at.forecasts)
-        cdef vec* squares = <vec*>(block.scratch + self.room.squares)
-        cdef double* trust = block.scratch + self.room.trust
+        cdef vec* squares = <vec*>(block.scratch + self.scratch.squares)
+        cdef double* trust = block.scratch + self.scratch.trust
         cdef vec count, centre, low, high, value
         for c in range(self.models):
             read_nodes(
                 s, self.order, <double*>(forecasts + c * nodes), given + c * (s.k + s.m),
-                block.scratch + self.room.nodes,
+                block.scratch + self.scratch.nodes,
             )
         for j in range(nodes):
             count = splat(0)
@@ -231,7 +232,7 @@ cdef class Combiner(Stage):
                 squares[c * nodes + j] = value * value
             find_medians(squares + j, nodes, self.models, count, &low, &high)
             value = larger(count - 1.0, splat(1))  # the more models agree, the less the usual error excuses
-            (<vec*>(block.scratch + self.room.usual))[j] = larger(
+            (<vec*>(block.scratch + self.scratch.usual))[j] = larger(
                 where_above(count, splat(2), high, low), (<const vec*>(block.state + self.at.mse))[j] / (value * value)
             )
         self.judge(s, block, trust)
@@ -241,11 +242,11 @@ cdef class Combiner(Stage):
 
     cdef inline void mix(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef Py_ssize_t c, i, j, nodes = s.nodes_padded // LANES
-        cdef const double* trust = block.scratch + self.room.trust
-        cdef double* by_level = block.scratch + self.room.levels
-        cdef vec* weights = <vec*>(block.scratch + self.room.nodes)
-        cdef vec* sums = <vec*>(block.scratch + self.room.usual)
-        cdef vec* total = <vec*>(block.scratch + self.room.total)
+        cdef const double* trust = block.scratch + self.scratch.trust
+        cdef double* by_level = block.scratch + self.scratch.levels
+        cdef vec* weights = <vec*>(block.scratch + self.scratch.nodes)
+        cdef vec* sums = <vec*>(block.scratch + self.scratch.usual)
+        cdef vec* total = <vec*>(block.scratch + self.scratch.total)
         cdef vec zero = splat(0), value
         for j in range(nodes):
             sums[j] = total[j] = zero

@@ -27,11 +27,14 @@ cdef class EqualRows(Stage):
         self.known, self.aggregate_errors = model.scratch(self.shape.nodes_padded), model.needs_aggregate_errors
 
     cdef void run(self, const Block* block) noexcept nogil:
+        advance_by_shape(self, block)
+
+    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(block.count):
-            self.advance(self.shape, block, &block.ticks[i])
+            self.take_tick(s, block, &block.ticks[i])
 
-    cdef inline void advance(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
+    cdef inline void take_tick(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         cdef vec* mse = <vec*>(block.state + self.at.mse)
         cdef vec* rows = <vec*>(block.state + self.at.rows)
         cdef const vec* error = <const vec*>tick.error
@@ -40,15 +43,19 @@ cdef class EqualRows(Stage):
         cdef vec weight, gain
         cdef Py_ssize_t j
         tick.target = tick.error
-        tick.notes.weight, tick.notes.decay, tick.notes.data_weight = only(tick.learns, 1, 0), each(1), each(1)
+        tick.scalars.weight, tick.scalars.decay, tick.scalars.data_weight = only(tick.learns, 1, 0), each(1), each(1)
         if gaps:
             keep_known_errors(s, &self.row, tick, known)
         if tick.learns:
             for j in range(0 if self.aggregate_errors else s.k_padded // WIDTH, s.nodes_padded // WIDTH):
-                weight = widen(tick.notes.weight)
+                weight = widen(tick.scalars.weight)
                 if gaps:
                     weight = where_above((<vec*>known)[j], splat(0), weight, splat(0))
                 gain = count_row(&rows[j], weight, splat(self.forgetting))
                 mse[j] = fused(gain, fused(error[j], error[j], -mse[j]), mse[j])
         if gaps or self.aggregate_errors:
             copy(tick.variances, <real*>mse, s.nodes_padded)
+
+
+ctypedef EqualRows ThisStage
+include "../by_shape.pxi"

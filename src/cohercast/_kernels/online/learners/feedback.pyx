@@ -7,11 +7,11 @@ level counts alike and a usual residual has size 1.
 cimport cython
 from libc.math cimport NAN, sqrt
 
-from cohercast._kernels.linalg.vectors cimport Operator, apply, copy, unless_gap
+from cohercast._kernels.linalg.operators cimport Operator, apply
+from cohercast._kernels.linalg.vectors cimport copy, unless_gap
 from cohercast._kernels.online.averages cimport count_row
 from cohercast._kernels.online.learners.levels cimport weigh_levels
 from cohercast._kernels.online.residuals cimport find_residuals
-from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport PREDICT, Block, Row, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport LANES, lane_sum, larger, root, smaller, splat, vec, where_above
 from cohercast._kernels.platform.members cimport fused
@@ -59,12 +59,7 @@ cdef class Feedback(Stage):
         self.levels = model.scratch(self.to_levels.outputs_padded)
 
     cdef void run(self, const Block* block) noexcept nogil:
-        if is_small(self.shape, 2):
-            self.advance(small(self.shape, 2), block)
-        elif is_small(self.shape, 3):
-            self.advance(small(self.shape, 3), block)
-        else:
-            self.advance(self.shape, block)
+        advance_by_shape(self, block)
 
     cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
@@ -113,7 +108,7 @@ cdef class Feedback(Stage):
 
     cdef inline void follow_scale(self, Shape s, const Block* block, const Tick* tick, double shrink) noexcept nogil:
         cdef vec* mse = <vec*>(block.state + self.at.mse)
-        cdef vec weight = splat(1), decay = splat(self.rule.scale_forgetting * tick.notes.decay), value, gain
+        cdef vec weight = splat(1), decay = splat(self.rule.scale_forgetting * tick.scalars.decay), value, gain
         cdef Py_ssize_t j
         for j in range(s.nodes_padded // LANES):
             if tick.unanswered_somewhere:
@@ -157,7 +152,7 @@ cdef class Feedback(Stage):
         for c in range(COUNT):
             squares[c] = lane_sum(gram[c][c])
             largest = max(largest, squares[c])
-        cdef double share = self.rule.largest_size / largest, decay = self.rule.forgetting * tick.notes.decay
+        cdef double share = self.rule.largest_size / largest, decay = self.rule.forgetting * tick.scalars.decay
         cdef double* total = state + self.at.gram
         for c in range(COUNT):
             state[self.at.cross + c] = decay * state[self.at.cross + c] + share * lane_sum(cross[c])
@@ -172,7 +167,7 @@ cdef class Feedback(Stage):
         state[self.at.usual_age] += self.rule.phase_gain * (tick.due[self.at.age] - state[self.at.usual_age])
         # Forecasts that are pending together repeat each other's errors.
         state[self.at.overlap] = max(
-            tick.notes.pending / self.update_every, self.rule.scale_forgetting * state[self.at.overlap], 1
+            tick.scalars.pending / self.update_every, self.rule.scale_forgetting * state[self.at.overlap], 1
         )
 
     cdef inline void solve(self, double* state) noexcept nogil:
@@ -234,3 +229,7 @@ cdef class Feedback(Stage):
         cdef double doubt = self.rule.doubt * (1 + self.rule.few_rows / max(state[self.at.gram_rows], 1))
         cdef double earnings = state[self.at.paid] - doubt * sqrt(state[self.at.noise] * overlap)
         return min(earnings / max(state[self.at.spent], overlap * size / self.rule.stake), 1) if earnings > 0 else 0
+
+
+ctypedef Feedback ThisStage
+include "../by_shape.pxi"

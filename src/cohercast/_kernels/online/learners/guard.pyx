@@ -6,11 +6,11 @@ A row's surprise is its squared base error over the usual one, averaged over the
 cimport cython
 from libc.math cimport pow
 
-from cohercast._kernels.linalg.vectors cimport Operator, apply, copy, unless_gap
+from cohercast._kernels.linalg.operators cimport Operator, apply
+from cohercast._kernels.linalg.vectors cimport copy, unless_gap
 from cohercast._kernels.online.averages cimport count_row
 from cohercast._kernels.online.learners.base_errors cimport keep_known_errors, top_down_variance
 from cohercast._kernels.online.learners.levels cimport weigh_levels
-from cohercast._kernels.online.small cimport is_small, small
 from cohercast._kernels.online.stage cimport PREDICT, SIZE_AWARE, TOP_DOWN, Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport (
     LANES, any_above, lane_sum, larger, root, smaller, splat, vec, where_above,
@@ -23,8 +23,8 @@ cdef struct Rules:
     double largest_surprise  # a row beyond this is weighted down to it, ...
     double largest_node_error  # ... and then each node is held to this many of its usual errors
     double patience, changed_decay  # so many such rows on end are a lasting change, and the past fades at this rate
-    double wild, recurrence  # each return of a surprise this large multiplies the one that counts in full by this
-    double smallest_surprise  # a row below this suggests that the past was wild, the more so the shorter that is
+    double outlier, recurrence  # each return of a surprise this large multiplies the one that counts in full by this
+    double smallest_surprise  # a row below this suggests that the past held outliers, the more so the shorter that is
     double size_floor, largest_size  # of a forecast's size over its usual one
 
 
@@ -52,24 +52,19 @@ cdef class Guard(Stage):
         self.known, self.levels = model.scratch(self.shape.nodes_padded), model.scratch(self.to_levels.outputs_padded)
 
     cdef void run(self, const Block* block) noexcept nogil:
-        if is_small(self.shape, 2):
-            self.each_tick(small(self.shape, 2), block)
-        elif is_small(self.shape, 3):
-            self.each_tick(small(self.shape, 3), block)
-        else:
-            self.each_tick(self.shape, block)
+        advance_by_shape(self, block)
 
-    cdef inline void each_tick(self, Shape s, const Block* block) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
         for i in range(block.count):
-            self.advance(s, block, &block.ticks[i])
+            self.take_tick(s, block, &block.ticks[i])
 
-    cdef inline void advance(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
-        tick.notes.data_weight = 1
+    cdef inline void take_tick(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
+        tick.scalars.data_weight = 1
         if tick.learns:
             self.learn(s, block, tick)
         if tick.issued or tick.learns:
-            copy(tick.variances, <double*>block.state + self.at.mse, s.nodes_padded)
+            self.give_past_errors(s, block, tick)
         if tick.issued:
             self.give_variances(s, block, tick)
 
@@ -96,7 +91,7 @@ cdef class Guard(Stage):
         cdef double surprise = min(lane_sum(squares) / lane_sum(usual), 1e200) if any_above(usual, zero) else 1
         self.weigh(state, tick, surprise)
 
-        cdef vec decay = splat(self.rule.forgetting * tick.notes.decay), row_weight = splat(tick.notes.weight)
+        cdef vec decay = splat(self.rule.forgetting * tick.scalars.decay), row_weight = splat(tick.scalars.weight)
         cdef double reach = self.rule.largest_node_error ** 2 * max(surprise / self.rule.largest_surprise, 1)
         for j in range(s.nodes_padded // LANES):
             target, limit = error[j], reach * mse[j]
@@ -123,33 +118,39 @@ cdef class Guard(Stage):
         cdef double* calm = state + self.at.calm
         cdef double* rows_seen = state + self.at.rows_seen
         cdef double limit = rule.largest_surprise * tolerance[0]
-        tick.notes.weight, tick.notes.decay = rule.largest_surprise / surprise if surprise > limit else 1, 1
+        tick.scalars.weight, tick.scalars.decay = rule.largest_surprise / surprise if surprise > limit else 1, 1
         # One reading's echoes in later forecasts are mostly smaller than it, and earn no tolerance.
-        if streak[0] == 0 and min(surprise, peak[0]) > max(rule.wild, limit) and surprise * rule.recurrence > peak[0]:
+        cdef bint comes_back = streak[0] == 0 and surprise * rule.recurrence > peak[0]
+        if comes_back and min(surprise, peak[0]) > max(rule.outlier, limit):
             tolerance[0] *= rule.recurrence
         streak[0] = streak[0] + 1 if surprise > limit else 0
         peak[0], tolerance[0] = max(rule.forgetting * peak[0], surprise), max(rule.forgetting * tolerance[0], 1)
         calm[0] = calm[0] + 1 if 0 < surprise < rule.smallest_surprise else 0
         if calm[0]:
-            tick.notes.decay = pow(surprise / rule.smallest_surprise, 1 / max(rows_seen[0] - calm[0], 1))
+            tick.scalars.decay = pow(surprise / rule.smallest_surprise, 1 / max(rows_seen[0] - calm[0], 1))
             return
-        if streak[0] > rule.patience + tick.notes.pending:
-            tick.notes.decay = rule.changed_decay
-        rows_seen[0] = tick.notes.decay * rows_seen[0] + 1
+        if streak[0] > rule.patience + tick.scalars.pending:
+            tick.scalars.decay = rule.changed_decay
+        rows_seen[0] = tick.scalars.decay * rows_seen[0] + 1
+
+    cdef inline void give_past_errors(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
+        cdef const vec* rows = <const vec*>(block.state + self.at.rows)
+        cdef vec fewest = splat(1)
+        cdef Py_ssize_t j
+        copy(tick.variances, block.state + self.at.mse, s.nodes_padded)
+        for j in range(s.nodes_padded // LANES):
+            fewest = smaller(fewest, rows[j] + (1.0 - self.exists[j]))
+        if any_above(splat(1e-300), fewest):
+            self.guess_variances(block, tick)
 
     cdef inline void give_variances(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         """The size-aware variance is D times the square of the forecast's size over its usual one."""
         cdef const vec* size = <const vec*>(block.state + self.at.size)
-        cdef const vec* rows = <const vec*>(block.state + self.at.rows)
         cdef const vec* base = <const vec*>(tick.now + self.row.base)
         cdef vec* variances = <vec*>tick.variances
         cdef Py_ssize_t j, width = s.nodes_padded // LANES
-        cdef vec zero = splat(0), ratio, fewest = splat(1)
+        cdef vec zero = splat(0), ratio
         cdef double floor = self.rule.size_floor, scale = 1 / (1 + floor)
-        for j in range(width):
-            fewest = smaller(fewest, rows[j] + (1.0 - self.exists[j]))
-        if any_above(splat(1e-300), fewest):
-            self.guess_variances(block, tick)
         for j in range(width):
             ratio = smaller((root(base[j] * base[j] / size[j]) + floor) * scale, splat(self.rule.largest_size))
             ratio = where_above(size[j], zero, unless_gap(base[j], ratio, splat(1)), splat(1))
@@ -175,3 +176,7 @@ cdef class Guard(Stage):
         for j in range(s.k):
             if rows[j] == 0:
                 tick.variances[j] = sums[j]
+
+
+ctypedef Guard ThisStage
+include "../by_shape.pxi"

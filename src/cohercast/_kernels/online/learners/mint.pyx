@@ -28,7 +28,7 @@ cdef class Mint(Stage):
         for i in range(block.count):
             if block.ticks[i].learns:
                 self.learn(block, &block.ticks[i])
-            block.ticks[i].notes.data_weight = block.state[self.at.data_weight]
+            block.ticks[i].scalars.data_weight = block.state[self.at.data_weight]
 
     cdef void learn(self, const Block* block, const Tick* tick) noexcept nogil:
         cdef Py_ssize_t i, j, nodes = self.shape.nodes_padded
@@ -37,7 +37,7 @@ cdef class Mint(Stage):
         cdef double* squares = block.scratch + self.squares
         cdef double* signals = block.scratch + self.signals
         cdef double* fourths = block.scratch + self.fourths
-        cdef double decay = self.forgetting * tick.notes.decay, weight = tick.notes.weight
+        cdef double decay = self.forgetting * tick.scalars.decay, weight = tick.scalars.weight
         cdef double rows = decay * block.state[self.at.rows] + weight
         cdef double squared_rows = decay * decay * block.state[self.at.squared_rows] + weight * weight
         cdef double inverse, signal = 0, fourth = 0, intensity = 1, spare_rows = rows * rows / squared_rows - 1

@@ -7,20 +7,21 @@ to the aggregates. The set is then those leaves that would be negative, until it
 
 cimport cython
 
-from cohercast._kernels.linalg.vectors cimport Operator, apply, copy, dot, unless_gap
+from cohercast._kernels.linalg.operators cimport Operator, apply
+from cohercast._kernels.linalg.vectors cimport copy, dot, unless_gap
 from cohercast._kernels.online.learners.base_errors cimport top_down_variance
-from cohercast._kernels.online.stage cimport Block, Learner, Shape, Stage, Tick
+from cohercast._kernels.online.stage cimport Block, Projector, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport LANES, any_above, larger, splat, vec, where_above
 
 
-cdef struct Room:
+cdef struct Scratch:
     Py_ssize_t wanted, moved, raised, variances, free_variances, x, z
 
 
 @cython.final
 cdef class Nonnegative(Stage):
-    cdef Learner learner
-    cdef Room room
+    cdef Projector projector
+    cdef Scratch scratch
     cdef Operator spread
     cdef const vec* top_down
     cdef const vec* alike
@@ -29,7 +30,7 @@ cdef class Nonnegative(Stage):
 
     def __init__(self, model, part):
         super().__init__(model, part)
-        self.learner, self.spread = model.learner, self.operator(model.spread)
+        self.projector, self.spread = model.projector, self.operator(model.spread)
         self.most_rounds = part.constants["most_rounds"]
         self.top_down, self.alike = <vec*>self.keep(model.top_down), <vec*>self.keep(model.structural)
         is_corrected = model.candidates.count > 1 or model.settings.feedback
@@ -37,7 +38,7 @@ cdef class Nonnegative(Stage):
         sizes = dict.fromkeys(("wanted", "moved", "raised"), self.shape.m_padded)
         sizes |= dict.fromkeys(("variances", "free_variances"), self.shape.nodes_padded)
         sizes |= dict.fromkeys(("x", "z"), self.shape.p_padded)
-        self.room = {name: model.scratch(size) for name, size in sizes.items()}
+        self.scratch = model.named_scratch(**sizes)
 
     cdef void run(self, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
@@ -48,8 +49,8 @@ cdef class Nonnegative(Stage):
     cdef inline void constrain(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef const vec* base = <const vec*>(tick.now + self.row.base + s.k_padded)
         cdef vec* correction = <vec*>(tick.now + self.row.correction)
-        cdef vec* wanted = <vec*>(block.scratch + self.room.wanted)
-        cdef vec* moved = <vec*>(block.scratch + self.room.moved)
+        cdef vec* wanted = <vec*>(block.scratch + self.scratch.wanted)
+        cdef vec* moved = <vec*>(block.scratch + self.scratch.moved)
         cdef bint negative = False
         cdef Py_ssize_t j
         copy(<double*>correction, tick.now + self.proposed, s.m_padded)
@@ -65,7 +66,7 @@ cdef class Nonnegative(Stage):
     cdef inline void choose_variances(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef const vec* mse = <const vec*>tick.variances
         cdef const vec* base = <const vec*>(tick.now + self.row.base)
-        cdef vec* variances = <vec*>(block.scratch + self.room.variances)
+        cdef vec* variances = <vec*>(block.scratch + self.scratch.variances)
         cdef Py_ssize_t j
         if not dot(tick.variances, <const double*>self.alike, s.nodes_padded) > 0:
             mse = self.alike
@@ -77,24 +78,24 @@ cdef class Nonnegative(Stage):
     cdef inline void search(self, Shape s, const Block* block) noexcept nogil:
         """Leave in `moved` each leaf's value if it were free; the held ones' are negative."""
         cdef double* scratch = block.scratch
-        cdef const vec* wanted = <const vec*>(scratch + self.room.wanted)
-        cdef const vec* variances = <const vec*>(scratch + self.room.variances + s.k_padded)
-        cdef vec* free_variances = <vec*>(scratch + self.room.free_variances + s.k_padded)
-        cdef vec* moved = <vec*>(scratch + self.room.moved)
-        cdef vec* raised = <vec*>(scratch + self.room.raised)
+        cdef const vec* wanted = <const vec*>(scratch + self.scratch.wanted)
+        cdef const vec* variances = <const vec*>(scratch + self.scratch.variances + s.k_padded)
+        cdef vec* free_variances = <vec*>(scratch + self.scratch.free_variances + s.k_padded)
+        cdef vec* moved = <vec*>(scratch + self.scratch.moved)
+        cdef vec* raised = <vec*>(scratch + self.scratch.raised)
         cdef vec zero = splat(0), one = splat(1), value, flipped
         cdef Py_ssize_t j, rounds = 0
         cdef bint changed = True
-        copy(scratch + self.room.free_variances, scratch + self.room.variances, s.k_padded)
+        copy(scratch + self.scratch.free_variances, scratch + self.scratch.variances, s.k_padded)
         while changed and rounds < self.most_rounds:
             for j in range(s.m_padded // LANES):
                 free_variances[j] = where_above(zero, moved[j], zero, variances[j])
                 raised[j] = where_above(zero, moved[j], -wanted[j], zero)
-            apply(&self.aggregate, <double*>raised, s.m_padded, scratch + self.room.x, s.k_padded)
-            self.learner.project(
-                block, scratch + self.room.free_variances, scratch + self.room.x, scratch + self.room.z
+            apply(&self.aggregate, <double*>raised, s.m_padded, scratch + self.scratch.x, s.k_padded)
+            self.projector.project(
+                block, scratch + self.scratch.free_variances, scratch + self.scratch.x, scratch + self.scratch.z
             )
-            apply(&self.spread, scratch + self.room.z, s.k, <double*>raised, s.m_padded)
+            apply(&self.spread, scratch + self.scratch.z, s.k, <double*>raised, s.m_padded)
             changed, rounds = False, rounds + 1
             for j in range(s.m_padded // LANES):
                 value = wanted[j] - variances[j] * raised[j]

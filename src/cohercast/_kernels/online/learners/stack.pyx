@@ -7,8 +7,7 @@ candidate is the anchor: where the inputs are unlike those that the ridges have 
 cimport cython
 from libc.math cimport INFINITY, sqrt
 
-from cohercast._kernels.linalg.vectors cimport apply
-from cohercast._kernels.online.small cimport is_small, small
+from cohercast._kernels.linalg.operators cimport apply_to_each
 from cohercast._kernels.online.learners.stacking cimport Mixture, reweigh
 from cohercast._kernels.online.stage cimport PREDICT, Block, Shape, Stage, Tick
 from cohercast._kernels.platform.lanes cimport LANES, lane_sum, splat, vec, where_above
@@ -47,16 +46,18 @@ cdef class Stack(Stage):
         self.errors = model.scratch(self.count * self.shape.nodes_padded)
 
     cdef void run(self, const Block* block) noexcept nogil:
-        if self.count < MOST:
-            self.advance(self.shape, block, QUICK + 1)
-        elif is_small(self.shape, 2):
-            self.advance(small(self.shape, 2), block, MOST)
-        elif is_small(self.shape, 3):
-            self.advance(small(self.shape, 3), block, MOST)
-        else:
-            self.advance(self.shape, block, MOST)
+        advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block, Py_ssize_t count) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
+        if self.count == MOST:
+            self.each_tick(s, block, MOST)
+        else:
+            self.with_ridges_alone(block)
+
+    cdef void with_ridges_alone(self, const Block* block) noexcept nogil:
+        self.each_tick(self.shape, block, QUICK + 1)
+
+    cdef inline void each_tick(self, Shape s, const Block* block, Py_ssize_t count) noexcept nogil:
         cdef Mixture mixture = Mixture(
             count, block.state + self.at.gram, &self.prior[0], block.state + self.at.scores,
             block.state + self.at.weights,
@@ -97,8 +98,8 @@ cdef class Stack(Stage):
                 if tick.unanswered_somewhere:
                     error = where_above((<const vec*>(tick.known + s.k_padded))[j], splat(0), error, splat(0))
                 leaves[c * nodes + j] = error
+        apply_to_each(&self.aggregate, <double*>leaves, s.m, <double*>errors, s.k_padded, count, s.nodes_padded)
         for c in range(count):
-            apply(&self.aggregate, <double*>(leaves + c * nodes), s.m_padded, <double*>(errors + c * nodes), s.k_padded)
             for d in range(c + 1):
                 sums[c][d] = splat(0)
         for j in range(nodes):
@@ -111,7 +112,7 @@ cdef class Stack(Stage):
                 losses[c][d] = losses[d][c] = lane_sum(sums[c][d])
             largest = max(largest, losses[c][c])
         # Forecasts that are pending together repeat each other's errors.
-        weight = self.rule.rate * self.rule.largest_loss / (largest * max(tick.notes.pending / self.update_every, 1))
+        weight = self.rule.rate * self.rule.largest_loss / (largest * max(tick.scalars.pending / self.update_every, 1))
         for c in range(count):
             for d in range(count):
                 gram[c * count + d] = self.rule.forgetting * gram[c * count + d] + weight * losses[c][d]
@@ -137,3 +138,7 @@ cdef class Stack(Stage):
             if block.call.mode != PREDICT:
                 block.state[self.at.latest_shares + c] = shares[c]
         tick.now[self.row.leverage] = leverage
+
+
+ctypedef Stack ThisStage
+include "../by_shape.pxi"

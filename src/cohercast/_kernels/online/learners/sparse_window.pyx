@@ -1,10 +1,11 @@
-"""The learner for `window=`: it gives the same candidates as ridges.pyx, from sparse solves in Python."""
+"""The learner for `window=` where K and L would be too large: all candidates come from sparse solves in Python."""
 
 cimport cython
 cimport numpy as cnp
 
 from cohercast._kernels.online.learners.base_errors cimport leaf_targets
-from cohercast._kernels.online.stage cimport Block, Learner, Tick
+from cohercast._kernels.online.learners.held_prior cimport Holding, VariancePrior, describe_holding, renew_prior
+from cohercast._kernels.online.stage cimport Block, Projector, Tick
 from cohercast._kernels.platform.lanes cimport flush_subnormals, restore_subnormals
 
 cnp.import_array()
@@ -15,9 +16,10 @@ cdef inline object view(const double* data, Py_ssize_t count):
 
 
 @cython.final
-cdef class Window(Learner):
+cdef class SparseWindow(Projector):
     cdef object solver
-    cdef Py_ssize_t leaves, candidates, state_size
+    cdef Holding holding
+    cdef Py_ssize_t leaves, powers, strengths, candidates, state_size
     cdef double largest_imputed
 
     def __init__(self, model, part):
@@ -25,6 +27,8 @@ cdef class Window(Learner):
         self.solver, self.leaves = model.window_solver, model.scratch(self.shape.m_padded)
         self.candidates, self.largest_imputed = model.candidates.count, model.candidates.largest_imputed
         self.state_size = model.state.size
+        describe_holding(&self.holding, model)
+        self.powers, self.strengths = model.scratch(self.shape.p_padded), model.scratch(self.holding.systems)
 
     cdef void run(self, const Block* block) noexcept nogil:
         cdef Py_ssize_t i
@@ -44,16 +48,27 @@ cdef class Window(Learner):
             errors = leaf_targets(self.shape, &self.row, tick, self.largest_imputed, block.scratch + self.leaves)
             self.solver.learn(
                 state, view(tick.due + self.row.inputs, p), view(errors, self.shape.m),
-                tick.notes.weight, tick.notes.decay, tick.due[self.row.row_variance],
+                tick.scalars.weight, tick.scalars.decay, tick.due[self.row.row_variance],
             )
+            if self.holding.systems:
+                self.follow_prior(block, tick, state)
         if tick.issued:
             self.solver.solve(
-                state, block.horizon, tick.notes.pending, view(tick.now + self.row.inputs, p),
+                state, block.horizon, tick.scalars.pending, view(tick.now + self.row.inputs, p),
                 view(tick.absent, p) > 0 if tick.gappy else None,
                 view(tick.variances, 3 * self.shape.nodes_padded).reshape(-1, self.shape.nodes_padded),
                 view(tick.now + self.row.candidates, count * self.shape.m_padded).reshape(count, -1)[:, :self.shape.m],
                 view(tick.now + self.row.leverages, count), view(tick.now + self.row.distances, count),
             )
+
+    cdef void follow_prior(self, const Block* block, const Tick* tick, state) except *:
+        cdef double* scratch = block.scratch
+        cdef VariancePrior present = VariancePrior(tick.variances, scratch + self.powers, scratch + self.strengths)
+        rows = self.solver.describe_prior(
+            state, block.horizon, tick.scalars.pending, view(present.powers, self.shape.p),
+            view(present.strengths, self.holding.systems),
+        )
+        renew_prior(self.shape, &self.holding, block.state, present, rows)
 
     cdef void project(self, const Block* block, const double* variances, const double* x, double* z) noexcept nogil:
         cdef Py_ssize_t k = self.shape.k

@@ -1,0 +1,19 @@
+# Loops over a few vectors cost as much as the arithmetic in them. Given their counts as constants, the compiler
+# removes them; so a stage's `advance` is inlined once for each small shape. The including file names ThisStage.
+
+from cohercast._kernels.platform.members cimport GROUP, PAD
+
+
+cdef inline void advance_by_shape(ThisStage stage, const Block* block) noexcept nogil:
+    cdef bint few_inputs = GROUP == 1 and stage.shape.p_padded == PAD
+    if few_inputs and stage.shape.m_padded == 2 * PAD:
+        stage.advance(with_constant_sizes(stage.shape, 2), block)
+    elif few_inputs and stage.shape.m_padded == 3 * PAD:
+        stage.advance(with_constant_sizes(stage.shape, 3), block)
+    else:
+        stage.advance(stage.shape, block)
+
+
+cdef inline Shape with_constant_sizes(Shape s, Py_ssize_t leaf_rows) noexcept nogil:
+    s.k_padded, s.p_padded, s.m_padded, s.nodes_padded = PAD, PAD, leaf_rows * PAD, (1 + leaf_rows) * PAD
+    return s

@@ -133,3 +133,14 @@ def test_ten_thousand_levels_do_not_overflow_the_stack():
 def test_bad_hierarchies_are_named(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+@pytest.mark.usefixtures("isa")
+def test_long_runs_of_leaves_add_up_whatever_breaks_them(rng):
+    matrix, values = np.ones((6, 203)), rng.normal(size=(9, 203))
+    matrix[1, :45], matrix[2, 70], matrix[3, 70], matrix[4] = 0, 0, 2, 0.25
+    matrix[5, rng.random(203) < 0.5] = 0
+    h = Hierarchy.from_matrix(matrix)
+    assert_allclose(h.aggregate(values)[:, :6], values @ matrix.T, atol=1e-12)
+    values[0, 70] = np.nan
+    assert np.isnan(h.aggregate(values)[0, :3]).tolist() == [True, True, False]

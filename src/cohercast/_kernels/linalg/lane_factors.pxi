@@ -64,7 +64,7 @@ cdef class LaneFactors:
     def pull(self, const double[:, ::1] nodes):
         """C' (C diag(d) C')^-1 C y for each row y, with the d of that row."""
         cdef Py_ssize_t group, j, entry, size = self.pattern.size
-        cdef Vectors work = Vectors(size + nodes.shape[1] + LANES)
+        cdef Vectors work = Vectors(size + nodes.shape[1] + LANES + nodes.shape[1] // RUN)
         cdef double[:, ::1] out = np.empty((nodes.shape[0], nodes.shape[1]))
         cdef const int* rows = &self.pattern.rows[0]
         cdef const Py_ssize_t* starts = &self.pattern.starts[0]
@@ -75,7 +75,7 @@ cdef class LaneFactors:
             for group in range((nodes.shape[0] + LANES - 1) // LANES):
                 inverse_diagonal = self.factor(group)
                 to_lanes(nodes, group * LANES, z + size)
-                self.constraints.times(z + size, z)
+                self.constraints.times(z + size, z, z + size + nodes.shape[1] + LANES)
                 for j in range(size):
                     z[j] = value = z[j] * inverse_diagonal[j]
                     for entry in range(starts[j], starts[j + 1]):
@@ -85,7 +85,7 @@ cdef class LaneFactors:
                     for entry in range(starts[j], starts[j + 1]):
                         value -= inverse_diagonal[size + entry] * z[rows[entry]]
                     z[j] = value * inverse_diagonal[j]
-                self.transposed.times(z, z + size)
+                self.transposed.times(z, z + size, NULL)
                 from_lanes(z + size, out, group * LANES)
         return np.asarray(out)
 

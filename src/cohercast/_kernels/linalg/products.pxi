@@ -1,3 +1,7 @@
+cdef enum:
+    RUN = 32
+
+
 cdef class Vectors:
     """Zeroed vectors that do not straddle cache lines."""
 
@@ -39,7 +43,10 @@ cdef void from_lanes(const vec* source, double[:, :] rows, Py_ssize_t first) noe
 
 
 cdef class SparseRows:
-    """A compressed-row matrix that multiplies several vectors at once, one in each lane."""
+    """A compressed-row matrix that multiplies several vectors at once, one in each lane.
+
+    The large aggregates of a hierarchy mostly hold runs of consecutive leaves, so they share the sums of those.
+    """
 
     cdef const int[::1] starts, columns
     cdef const double[::1] data
@@ -52,19 +59,31 @@ cdef class SparseRows:
     def multiply(self, const double[:, :] rows, double[:, :] out):
         """out <- rows @ matrix'. Within a row, both must be contiguous."""
         cdef Py_ssize_t first = 0
-        cdef Vectors work = Vectors(self.width + self.height + LANES)
+        cdef Vectors work = Vectors(self.width + self.height + LANES + self.width // RUN)
         with nogil:
             while first < rows.shape[0]:
                 to_lanes(rows, first, work.first)
-                self.times(work.first, work.first + self.width)
+                self.times(work.first, work.first + self.width, work.first + self.width + self.height + LANES)
                 from_lanes(work.first + self.width, out, first)
                 first += LANES
 
-    cdef void times(self, const vec* source, vec* target) noexcept nogil:
-        cdef Py_ssize_t i, entry, stop
+    cdef void times(self, const vec* source, vec* target, vec* runs) noexcept nogil:
+        """`runs` is room for the sums of each RUN values of the source, or NULL to use none."""
+        cdef Py_ssize_t i, j, entry, stop
         cdef vec even, odd
+        for i in range(self.width // RUN if runs != NULL else 0):
+            even = splat(0)
+            for j in range(RUN):
+                even += source[i * RUN + j]
+            runs[i] = even
         for i in range(self.height):
             entry, stop, even, odd = self.starts[i], self.starts[i + 1], splat(0), splat(0)
+            while entry + RUN <= stop and runs != NULL:
+                j = self.columns[entry]
+                if j % RUN == 0 and is_run(&self.columns[entry], &self.data[entry]):
+                    odd, entry = odd + self.data[entry] * runs[j // RUN], entry + RUN
+                else:
+                    even, odd, entry = odd + self.data[entry] * source[j], even, entry + 1
             while entry + 1 < stop:
                 even += self.data[entry] * source[self.columns[entry]]
                 odd += self.data[entry + 1] * source[self.columns[entry + 1]]
@@ -72,6 +91,15 @@ cdef class SparseRows:
             if entry < stop:
                 even += self.data[entry] * source[self.columns[entry]]
             target[i] = even + odd
+
+
+cdef inline bint is_run(const int* columns, const double* weights) noexcept nogil:
+    cdef int j, breaks = 0
+    if columns[RUN - 1] != columns[0] + RUN - 1:
+        return False
+    for j in range(RUN):
+        breaks += (columns[j] != columns[0] + j) + (weights[j] != weights[0])
+    return breaks == 0
 
 
 def sum_shares(const double[:, :] values, const Py_ssize_t[::1] starts, const Py_ssize_t[::1] groups, bint relative):

@@ -1,6 +1,8 @@
 """Argument checks that every part of the library shares."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -12,6 +14,8 @@ Integers: TypeAlias = NDArray[np.intp]
 
 LARGEST_VALUE = 1e60  # that is reconciled; as in the tick kernel, where fourth powers must not overflow
 DENSE_LIMIT = 2**30  # bytes in any one matrix that grows with the square of the problem
+
+_in_use: dict[int, object] = {}  # by id; a lock in each object would stop it being copied or pickled
 
 
 def as_real(name: str, values: Any) -> NDArray[Any]:
@@ -74,3 +78,16 @@ def refuse_dense(what: str, doubles: int, alternative: str, limit: int = DENSE_L
 
 def first_index(mask: NDArray[np.bool_]) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(int(mask.argmax()), mask.shape))
+
+
+@contextmanager
+def one_thread(owner: object, name: str) -> Iterator[None]:
+    """Refuse a second thread while `owner` changes, since one of the two changes would be lost."""
+    claim = object()
+    try:
+        if _in_use.setdefault(id(owner), claim) is not claim:
+            raise RuntimeError(f"this {name} is in use by another thread; give each thread its own, or a lock")
+        yield
+    finally:
+        if _in_use.get(id(owner)) is claim:
+            del _in_use[id(owner)]

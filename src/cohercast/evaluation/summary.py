@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from cohercast._checks import Floats, Integers, one_of, real_number, whole_number
+from cohercast._checks import Floats, Integers, one_of, one_thread, real_number, whole_number
 from cohercast._files import replacing
 from cohercast._tables import Table, cell
 from cohercast.evaluation import blocks, result_json, tables
@@ -129,7 +129,8 @@ class Summary:
         views = [np.atleast_2d(jobs.time_last(values, axis)) for values in every]
         work = partial(_of_data, dict(self.settings), grid, list(forecasts), list(bounds), self._own, workers)
         try:
-            self._absorb(blocks.total(work, views, self._windows(start, len(views[0]))))
+            with one_thread(self, "summary"):
+                self._absorb(blocks.total(work, views, self._windows(start, len(views[0]))))
         except jobs.Overflow:
             if any(map(jobs.is_lazy, views)):
                 raise
@@ -154,14 +155,16 @@ class Summary:
         every = (np.moveaxis(scores._rows, 0, -1), shares[..., None], scores.noise_floor[..., None])
         views = [np.atleast_2d(values) for values in every]
         work = partial(_of_scores, settings, scores.grid, tuple(scores.models))
-        self._absorb(blocks.total(work, views, self._windows(start, len(views[0]), spacing)))
+        with one_thread(self, "summary"):
+            self._absorb(blocks.total(work, views, self._windows(start, len(views[0]), spacing)))
 
     def merge(self, other: Summary) -> None:
         """Add a summary of the same settings and models, such as another partition's. ``a + b`` makes a new one."""
         if other._sums is not None and self._sums is None:  # it takes on what was left at its default
             asked = {name: value for name, value in self._asked.items() if value != Summary()._asked[name]}
             require_same({"segments": {}, **asked}, other.settings)
-        self._absorb(other._sums)
+        with one_thread(self, "summary"):
+            self._absorb(other._sums)
 
     def __add__(self, other: Summary) -> Summary:
         result = copy.copy(self)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from cohercast._checks import whole_number
+from cohercast._checks import one_thread, whole_number
 from cohercast.frames import hierarchies, overrides, saved
 from cohercast.frames.columns import Frame, quantile_suffixes, shorten
 from cohercast.frames.intake import Timing
@@ -141,8 +141,9 @@ class Reconciler:
         """
         given = {"forecasts": forecasts, "actuals": _unless_empty(actuals), "fitted": fitted}
         new, known, past = (None if frame is None else Frame.of(frame, name) for name, frame in given.items())
-        update = Update(self.memory, self.options, new, known, past, _unless_empty(fixed))
-        self.memory, self.remarks = update.memory, update.losses + update.remarks
+        with one_thread(self, "reconciler"):
+            update = Update(self.memory, self.options, new, known, past, _unless_empty(fixed))
+            self.memory, self.remarks = update.memory, update.losses + update.remarks
         for loss in update.losses:
             warnings.warn(loss, stacklevel=2)
         return None if new is None else new.as_given(update.result)

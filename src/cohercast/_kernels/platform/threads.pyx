@@ -4,6 +4,7 @@ Starting a thread takes as long as a short call, so a helper waits a moment for 
 No call depends on finding one, and a fork first sees them out, so that nothing can hang after it.
 """
 
+from libc.stdlib cimport atexit
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 
@@ -105,6 +106,7 @@ cdef void forget_helpers() noexcept nogil:
 
 
 pthread_atfork(dismiss_helpers, NULL, forget_helpers)
+atexit(dismiss_helpers)  # one that has ended is otherwise joined only when its mailbox is next needed
 
 
 cdef double now() noexcept nogil:

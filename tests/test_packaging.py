@@ -1,81 +1,43 @@
 """Each way of installing, into a clean environment outside the checkout. They build the last commit."""
 
-import os
 import re
 import shutil
-import subprocess
 import sys
 import tomllib
 import zipfile
-from pathlib import Path
 
 import pytest
 
+from tests.environments import BOTH_JOBS, INTERFACE_TESTS, QUICK_BUILD, ROOT, TEST_TOOLS, Environment, needs, output_of
 from tests.test_docs import python_blocks
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parent.parent
-BOTH_JOBS = """
-import numpy as np, cohercast as cc
-h = cc.Hierarchy.from_edges({"total": ["a", "b"]})
-f = cc.OnlineReconciler(h).run([[10, 4, 5]] * 50, [[4.5, 5.5]] * 50)
-assert np.allclose(f.mean[-1], [10, 4.5, 5.5], atol=0.05), f
-x = np.random.default_rng(0).normal(size=(20, 96))
-assert np.allclose(cc.score(x, x, x).scp, 1)
-"""
-
-
-class Environment:
-    def __init__(self, folder, *requirements, **variables):
-        self.folder, self.variables = (
-            folder,
-            {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | variables,
-        )
-        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-        self.python("-m", "pip", "install", "--quiet", *requirements)
-
-    def python(self, *arguments, status=0):
-        result = subprocess.run(
-            [self.folder / "venv/bin/python", *arguments],
-            cwd=self.folder,
-            env=self.variables,
-            capture_output=True,
-            text=True,
-        )
-        assert result.returncode == status, result.stdout[-4000:] + result.stderr[-4000:]
-        return result.stdout + result.stderr
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    """Built from the sdist, which is left beside it."""
-    folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, capture_output=True)
+    """Built from the sdist, and by Clang where there is one, since `make test` has tried the usual compiler."""
+    folder, compiler = tmp_path_factory.mktemp("dist"), {"CC": "clang"} if shutil.which("clang") else {}
+    output_of(sys.executable, "-m", "build", "--outdir", folder, ROOT, **compiler)
     return next(folder.glob("*.whl"))
 
 
 def test_the_wheel_is_typed_and_needs_no_extra(wheel, tmp_path):
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {"cohercast/py.typed", "cohercast/embed/reconciler.pxd", "cohercast/embed/scorer.pxd"} <= names
-    environment = Environment(tmp_path, wheel)
+    environment = Environment.with_packages(tmp_path, wheel)
     environment.python("-c", BOTH_JOBS)
     assert environment.python("-m", "cohercast", "--version", status=2).count("\n") == 1
 
 
-@pytest.mark.skipif(not shutil.which("clang"), reason="Clang is not installed")
-def test_the_sdist_builds_with_clang_and_passes_the_kernel_tests(wheel, tmp_path):
-    environment = Environment(tmp_path, next(wheel.parent.glob("*.tar.gz")), "pytest", "hypothesis", CC="clang")
-    environment.python(
-        "-m",
-        "pytest",
-        "-p",
-        "no:cacheprovider",
-        *(ROOT / f"tests/test_{name}.py" for name in ("properties", "fleets", "online_hard_inputs")),
-    )
+@needs("clang")
+def test_clangs_build_passes_the_kernel_tests_with_a_threaded_blas(wheel, tmp_path):
+    environment = Environment.with_packages(tmp_path, wheel, "pytest", "hypothesis", OPENBLAS_NUM_THREADS="2")
+    environment.passes(["properties", "fleets", "online_hard_inputs"])
 
 
 def test_installing_from_git(tmp_path):
-    Environment(tmp_path, f"git+file://{ROOT}").python("-c", BOTH_JOBS)
+    Environment.with_packages(tmp_path, *QUICK_BUILD, f"git+file://{ROOT}").python("-c", BOTH_JOBS)
 
 
 def test_the_lowest_versions_that_are_declared(wheel, tmp_path):
@@ -85,17 +47,7 @@ def test_the_lowest_versions_that_are_declared(wheel, tmp_path):
         *(line for lines in project["optional-dependencies"].values() for line in lines),
     }
     lowest = [re.sub(">=", "==", line) for line in declared if ">=" in line]
-    environment = Environment(tmp_path, wheel, *lowest, "pytest", "hypothesis", "scikit-learn", "polars", "xarray")
-    names = ("hierarchy", "online", "batch", "scoring", "evaluation", "frames", "live", "cli", "dask", "readers")
-    environment.python(
-        "-m",
-        "pytest",
-        "-x",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        *(ROOT / f"tests/test_{name}.py" for name in names),
-    )
+    Environment.with_packages(tmp_path, wheel, *lowest, *TEST_TOOLS).passes(INTERFACE_TESTS)
 
 
 SALES = """
@@ -110,7 +62,7 @@ sales["ds"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")
 @pytest.fixture(scope="module")
 def nixtla(wheel, tmp_path_factory):
     libraries = ("statsforecast", "hierarchicalforecast", "mlforecast", "sktime", "darts", "pytest")
-    return Environment(tmp_path_factory.mktemp("nixtla"), f"{wheel}[frames]", *libraries)
+    return Environment.with_packages(tmp_path_factory.mktemp("nixtla"), f"{wheel}[frames]", *libraries)
 
 
 def test_frames_of_other_libraries(nixtla):

@@ -11,7 +11,8 @@ def public_functions():
             members = inspect.getmembers(value) if inspect.isclass(value) else [("function", value)]
             for name, member in members:
                 public = name == "__init__" or not name.startswith("_")
-                if public and inspect.isroutine(member) and "cohercast" in str(getattr(member, "__module__", "")):
+                function = inspect.isroutine(member) and callable(member)  # a cached property is a routine too
+                if public and function and "cohercast" in str(getattr(member, "__module__", "")):
                     yield member
 
 

@@ -9,17 +9,32 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    strategy:
-      matrix:
-        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0  # the released manual's examples are read from its commit
       - uses: actions/setup-python@v5
         with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2  # for the other Pythons
+      - run: sudo apt-get update && sudo apt-get install -y gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+      - run: bash .ci/run
+
+  quick:
+    strategy:
+      matrix:
+        include:
+          - {os: ubuntu-latest, python: "3.14"}
+          - {os: ubuntu-24.04-arm, python: "3.13"}
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
           python-version: ${{ matrix.python }}
-      - run: ${{ matrix.python == '3.11' && 'bash .ci/run' || 'make test' }}
+      - run: make test
 
   speed:
     if: github.event_name == 'pull_request'

@@ -125,7 +125,8 @@ class Ridges:
         if self.held and self.age <= min(rule.most_rows, rule.share_of_rows * self.weights[0].sum()):
             self.held = *self.held[:2], self.held[2] * self.forgetting * decay
             factors = rule.variance_factor, rule.variance_factor, rule.strength_factor
-            if all(((a <= f * b) & (b <= f * a)).all() for a, b, f in zip(self.held, present, factors, strict=True)):
+            pairs = zip(self.held, present, factors, strict=True)
+            if all((np.maximum(a - f * b, b - f * a) <= 1e-18 * np.sum(b)).all() for a, b, f in pairs):
                 return
         self.held, self.age = present, 1
 

@@ -3,7 +3,7 @@
 
 from cohercast._kernels.linalg.vectors cimport copy
 from cohercast._kernels.online.stage cimport Shape
-from cohercast._kernels.platform.lanes cimport LANES, any_above, larger, splat, vec
+from cohercast._kernels.platform.lanes cimport LANES, any_above, lane_sum, larger, splat, vec
 
 
 cdef struct HoldingRules:  # a prior is held no longer than for ...
@@ -47,12 +47,13 @@ cdef inline double longest_hold(const Holding* holding, double rows) noexcept no
 
 
 cdef inline bint differ(const double* held, const double* present, Py_ssize_t padded, double factor) noexcept nogil:
-    cdef vec a, b, excess = splat(0)
+    """An exact forecast's variance is rounding error, whose changes must not decide anything."""
+    cdef vec a, b, excess = splat(0), total = splat(0)
     cdef Py_ssize_t j
     for j in range(padded // LANES):
         a, b = (<const vec*>held)[j], (<const vec*>present)[j]
-        excess = larger(excess, larger(a - factor * b, b - factor * a))
-    return any_above(excess, splat(0))
+        excess, total = larger(excess, larger(a - factor * b, b - factor * a)), total + b
+    return any_above(excess, splat(1e-18 * lane_sum(total)))
 
 
 cdef inline bint renew_prior(

@@ -1,5 +1,7 @@
 """Hierarchies and streams made up for tests and benchmarks."""
 
+from itertools import pairwise
+
 import numpy as np
 
 import cohercast as cc
@@ -28,6 +30,15 @@ def random_hierarchy(aggregates, leaves, seed=0, density=0.3):
     agg = rng.random((aggregates, leaves)) < density
     agg[0], agg[np.arange(aggregates), rng.integers(0, leaves, aggregates)] = True, True
     return cc.Hierarchy.from_matrix(agg)
+
+
+def tree(*counts):
+    """A total over levels with these numbers of nodes, the last being the leaves."""
+    below, rows = np.arange(counts[-1]), []
+    for finer, coarser in pairwise([*counts[::-1], 1]):
+        below = below * coarser // finer
+        rows.insert(0, below == np.arange(coarser)[:, None])
+    return cc.Hierarchy.from_matrix(np.vstack(rows))
 
 
 def grouped(regions=76, purposes=4):

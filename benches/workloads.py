@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import timeit
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,8 +27,12 @@ SHAPES = {  # each with the targets for fixed and default settings, as multiples
     "7 x 24": (lambda: DAY, 2, 0.5),
     "13 x 41": (lambda: synthetic.random_hierarchy(13, 41), 2, 0.7),
     "36 x 24": (lambda: cc.Hierarchy.temporal([24, 12, 8, 6, 4, 3, 2, 1]), 4, 1.5),
-    "49 x 150": (lambda: synthetic.random_hierarchy(49, 150, density=0.02), 2.5, 1.2),
-    "221 x 304": (lambda: synthetic.random_hierarchy(221, 304, density=0.01), 2, 2),
+    "49 x 150": (lambda: synthetic.tree(6, 18, 24, 150), 2.5, 1.2),
+    "221 x 304": (synthetic.grouped, 2, 2),
+    "330 x 520": (lambda: cc.Hierarchy.from_matrix(synthetic.retail(52).aggregation_matrix[-330:]), None, 2.5),
+    "1 x 300": (lambda: synthetic.tree(300), None, None),
+    "21 x 400": (lambda: synthetic.tree(20, 400), None, None),
+    "100 x 120": (lambda: synthetic.random_hierarchy(100, 120, density=0.1), None, None),
 }
 ALL_CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 ROWS = {}
@@ -99,14 +104,35 @@ def replay(h, ticks, **settings):
     return partial(cc.OnlineReconciler(h, **settings).run, base, observed)
 
 
+def ticks_for(h):
+    return 128 if h.aggregation_matrix.shape[0] >= 100 else 1000 if len(h.nodes) > 100 else 4000
+
+
 @row("run, {}, {}", "tick", [(settings, shape) for settings in ("fixed", "default") for shape in SHAPES])
 def _(settings, shape):
     build, *targets = SHAPES[shape]
-    h, ticks = build(), {"221 x 304": 100, "49 x 150": 1000}.get(shape, 4000)
+    h = build()
+    ticks = ticks_for(h)
     yield Contender("cohercast", replay(h, ticks, **FIXED if settings == "fixed" else {}), ticks)
     yield numba_loop(h, ticks, targets[settings == "default"])
     if (settings, shape) == ("fixed", "7 x 24"):
         yield published(100)
+
+
+@row("a new default's first 200 ticks, {}", "tick", [("49 x 150",), ("221 x 304",)])
+def _(shape):
+    """With building it. Its prior is renewed more often while it has few rows."""
+    h = SHAPES[shape][0]()
+    base, observed, _ = synthetic.stream(h, 200)
+    yield Contender("cohercast", lambda: cc.OnlineReconciler(h).run(base, observed), 200)
+    yield numba_loop(h, 200, None)
+
+
+@row("window=365, {}, {}", "tick", list(product(("fixed", "default"), ("1 x 12", "49 x 150"))))
+def _(settings, shape):
+    h, given = SHAPES[shape][0](), FIXED if settings == "fixed" else {}
+    yield Contender("cohercast", replay(h, 1000, window=365, **given), 1000)
+    yield Contender("without a window", replay(h, 1000, **given), 1000, 1 / 3)
 
 
 @row("quantile after a default run, {}", "tick", [("1 x 12",), ("7 x 24",), ("49 x 150",)])
@@ -116,16 +142,18 @@ def _(shape):
     yield Contender("the run", run, 2000, 3)
 
 
-@row("step from Python, fixed, 7 x 24", "tick")
-def _():
-    ticks, step = list(zip(*synthetic.stream(DAY, 2000)[:2], strict=True)), cc.OnlineReconciler(DAY, **FIXED).step
+@row("step from Python, {}, {}", "tick", list(product(("fixed", "default"), ("7 x 24", "49 x 150", "221 x 304"))))
+def _(settings, shape):
+    h = SHAPES[shape][0]()
+    ticks = list(zip(*synthetic.stream(h, ticks_for(h))[:2], strict=True))
+    step = cc.OnlineReconciler(h, **FIXED if settings == "fixed" else {}).step
 
     def loop():
         for base, observed in ticks:
             step(base, observed)
 
-    yield Contender("cohercast", loop, 2000)
-    yield published(20)
+    yield Contender("cohercast", loop, len(ticks))
+    yield published(20) if (settings, shape) == ("fixed", "7 x 24") else numba_loop(h, len(ticks), None)
 
 
 def c_function(module, name, *arguments):

@@ -39,7 +39,8 @@ class Comparison:
     def headline(self) -> str:
         if self.passed:
             return f"Passed: no model's {self.metric} got worse by more than {self.tolerance:.1%} and beyond noise."
-        return "Failed: " + "; ".join(f"{name} is worse ({parts})" for name, parts in _named(self.table, "worse")) + "."
+        worse = "; ".join(f"{name} is worse ({parts})" for name, parts in _named(self.table, "worse"))
+        return f"Failed: {worse}. The metric is {self.metric}."
 
     def to_frame(self, backend: str = "pandas") -> Any:
         return self.table.to_frame(backend)

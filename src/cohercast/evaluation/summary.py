@@ -264,10 +264,18 @@ class Summary:
         shown = ("model", "mse", "mse_lower", "mse_upper", "nmse", "pooled_lur", "removed_share", "under_bound")
         overall = Table.from_rows([row for row in self.overall().rows() if not np.isnan(row["mean"])])
         bands = Table.from_rows([row for row in self.bands().rows() if self.sums.means.count("scp")])
-        parts = (overall, self.metrics(), Table.from_rows(self.models().rows(), shown), self.correlations())
-        printed = [tables.for_reading(table) for table in (*parts, bands, self.strata())]
+        parts = {
+            "How predictable the data is": overall,
+            "Errors": self.metrics(),
+            "Signal used": Table.from_rows(self.models().rows(), shown),
+            "Rank correlations of each measure with the error": self.correlations(),
+            "By band of frequencies": bands,
+            "By difficulty": self.strata(),
+        }
+        printed = {title: tables.for_reading(table) for title, table in parts.items()}
         head = "\n".join([f"Windows of {self.settings['horizon']}: {counts}", *map(cell, self.notes())])
-        return "\n\n".join([head, *(repr(table) for table in printed if len(table) and len(table.columns) > 1)])
+        body = (f"{title}:\n{table!r}" for title, table in printed.items() if len(table) and len(table.columns) > 1)
+        return "\n\n".join([head, *body])
 
     def _absorb(self, sums: Sums | None) -> None:
         if sums is not None:

@@ -50,7 +50,7 @@ sanitize-memory: $(VENV)/.tests
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
 		$(SANITIZED_TESTS) $(patsubst %,tests/test_%.py,online online_hard_inputs twin intervals changes migration \
-		feedback combining fleets saved batch scoring reference_error evaluation summaries properties arguments)
+		feedback combining windows fleets saved batch scoring reference_error evaluation summaries properties arguments)
 
 # ThreadSanitizer needs fixed addresses, and can follow neither BLAS's threads nor those of a forked child.
 # The Ctrl-C tests poll `ticks` from a second thread, which takes no lock.

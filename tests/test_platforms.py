@@ -24,7 +24,7 @@ ARM_COMPILER = "aarch64-linux-gnu-gcc"
 EMULATOR = ("qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu")
 KERNEL_TESTS = (
     *("online", "online_hard_inputs", "twin", "intervals", "feedback", "combining", "migration", "fleets"),
-    *("batch", "scoring", "long_windows", "reference_error", "properties"),
+    *("windows", "batch", "scoring", "long_windows", "reference_error", "properties"),
 )
 # QEMU 7 aborts when a forked child starts a thread. The others take long and run no further kernel.
 NOT_EMULATED = ("fork", "ctrl_c", "_threads", "report", "files", "white_noise", "far_more_rows")

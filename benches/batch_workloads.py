@@ -42,6 +42,25 @@ def _(rule):
     yield Contender("hierarchicalforecast's sparse method", partial(peer.fit_predict, **arrays), 1, 2)
 
 
+@row("overriding every item's total, 42,840 nodes", "28 horizons")
+def _():
+    h = BATCHES[42_840]()
+    base, _, outcome = synthetic.stream(h, 28)
+    forecast = cc.reconcile(base, h, "wls_var", outcome - base)
+    values = np.where(np.equal(h.level_labels, "item"), 1.1 * forecast.mean, np.nan)
+    yield Contender("cohercast", partial(forecast.overridden, values), 1)
+
+
+@row("frames, online, 50 unlike groups of 8 series, 60 cutoffs of 4", "group")
+def _():
+    import pandas as pd
+
+    cv, _ = synthetic.cross_validation(synthetic.TREE, 60, 4)
+    shifts = pd.to_timedelta(range(50), "h")
+    frame = pd.concat(cv.assign(shop=i, ds=cv["ds"] + s, cutoff=cv["cutoff"] + s) for i, s in enumerate(shifts))
+    yield Contender("cohercast", partial(cc.frames.reconcile_online, frame, synthetic.TREE, by="shop", level=[80]), 50)
+
+
 @row("from_keys, 42,840 nodes", "call")
 def _():
     yield Contender("cohercast", BATCHES[42_840], 1)

@@ -177,15 +177,22 @@ def test_daily_updates(items, days, timed, report):
         report("Daily updates", Nodes=f"{found['nodes']:,}", Reach=found["reach"], **times, **sizes)
 
 
-def test_import_time(timed, report):
-    program = (
-        "import time, numpy, scipy.linalg; t = time.perf_counter(); import cohercast; print(time.perf_counter() - t)"
-    )
-    added = min(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(7 if timed else 1))
-    loaded = subprocess.check_output([sys.executable, "-c", "import sys, cohercast; print(*sys.modules)"], text=True)
-    assert not {"pandas", "pyarrow", "matplotlib", "dask", "pyfftw", "scipy.stats"} & set(loaded.split())
+@pytest.mark.parametrize(
+    ("work", "arguments"),
+    [
+        (
+            "`import cohercast` and the first `cc.score`",
+            ["-c", "import cohercast as cc; cc.score(range(24), range(24))"],
+        ),
+        ("`cohercast score` on 3,840 rows of CSV", ["-m", "cohercast", "score", "small.csv"]),
+    ],
+)
+def test_start_up(work, arguments, timed, report, tmp_path):
+    synthetic.cross_validation(synthetic.TREE, 20, 24, 24)[0].to_csv(tmp_path / "small.csv", index=False)
+    call = partial(subprocess.run, [sys.executable, *arguments], cwd=tmp_path, capture_output=True, check=True)
+    call()
     if timed:
-        report("Import", Work="`import cohercast`, after NumPy and scipy.linalg", Time=duration(added))
+        report("Start-up", Work=work, Time=duration(fastest(call, 7)))
 
 
 def test_idle_ticks_are_no_slower(timed, report):

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -12,6 +13,14 @@ from numpy.testing import assert_allclose
 import cohercast as cc
 from benches.synthetic import TREE, cross_validation, nixtla_hierarchy
 from tests.conftest import EDGES
+
+
+def test_scoring_imports_nothing_that_only_reconciling_needs(tmp_path):
+    cross_validation(TREE, 3, 8)[0].to_csv(tmp_path / "cv.csv")
+    program = "import sys; from cohercast.cli import main; main(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program, "score", tmp_path / "cv.csv"], text=True).split()
+    assert "cohercast.evaluation.summary" in loaded
+    assert not {"scipy.linalg", "scipy.sparse", "cohercast.reconciliation", "dask", "matplotlib"} & set(loaded)
 
 
 def test_every_form_of_hierarchy_and_file_gives_the_frame_apis_result(run):

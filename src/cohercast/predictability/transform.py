@@ -16,7 +16,7 @@ from cohercast.predictability.grid import LONGEST_CACHED
 
 _CODELETS = frozenset((*range(2, 17), 20, 25, 32, 64, 128))  # lengths that FFTW does in straight-line code
 _SHORTEST_IN_PLACE = 2**15  # for other lengths, which FFTW does faster into a second array while both are in cache
-_LARGEST_PRODUCT = 36  # per lane: larger primes are faster as a convolution than as a matrix product
+_LARGEST_PRODUCT = {2: 80, 4: 200, 8: 288}  # by lanes: a larger prime is faster as a convolution than as a product
 
 
 class DftStage(NamedTuple):
@@ -65,7 +65,7 @@ def _make(segment: int, lanes: int, lengthwise: bool) -> Transform:
             rest //= prime
             twiddles = _roots(np.outer(np.arange(rest), np.arange(prime)), prime * rest)
             inner = segment // (outer * prime) * 2 * columns // lanes
-            if prime <= _LARGEST_PRODUCT * lanes:
+            if prime <= _LARGEST_PRODUCT[lanes]:
                 stages.append(DftStage(outer, prime, inner, rest, _waves(prime), twiddles))
             else:
                 waves, slots, plan = _convolution(prime, lanes // 2)

@@ -24,19 +24,31 @@ cdef inline Py_ssize_t lanes_room(const SystemLayout* layout) noexcept nogil:
     return PAD * (layout.packed + 5 * layout.padded + 2)
 
 
-cdef inline void load_lanes(vec* target, const real* systems, Py_ssize_t size, Py_ssize_t count) noexcept nogil:
-    """Transpose `count` systems so that each is one lane; spare lanes repeat the last."""
+cdef inline void to_lanes(vec* target, const real** sources, Py_ssize_t count, Py_ssize_t padded) noexcept nogil:
+    """Transpose `count` arrays so that each is one lane. Spare lanes repeat the last."""
     cdef vec[LANES] square
-    cdef (const vec*)[LANES] sources
     cdef Py_ssize_t i, j
-    for i in range(WIDTH):
-        sources[i] = <const vec*>(systems + min(i, count - 1) * size)
-    for j in range(size // WIDTH):
+    for i in range(count, WIDTH):
+        sources[i] = sources[count - 1]
+    for j in range(padded // WIDTH):
         for i in range(WIDTH):
-            square[i] = sources[i][j]
+            square[i] = (<const vec*>sources[i])[j]
         transpose_nodes(square)
         for i in range(WIDTH):
             target[j * WIDTH + i] = square[i]
+
+
+cdef inline void from_lanes(real** targets, Py_ssize_t count, const vec* source, Py_ssize_t padded) noexcept nogil:
+    cdef vec[LANES] square
+    cdef Py_ssize_t i, j
+    for i in range(count, WIDTH):
+        targets[i] = targets[count - 1]
+    for j in range(padded // WIDTH):
+        for i in range(WIDTH):
+            square[i] = source[j * WIDTH + i]
+        transpose_nodes(square)
+        for i in range(WIDTH):
+            (<vec*>targets[i])[j] = square[i]
 
 
 cdef inline void update_column_pair(
@@ -155,26 +167,21 @@ cdef inline void eliminate_few(
 cdef inline void solve_lanes(
     const SystemLayout* layout, real* room, const real* systems, real* solutions, Py_ssize_t count
 ) noexcept nogil:
-    """L D L' of up to WIDTH systems, one a lane. `solutions` needs room for that many.
-
-    The right-hand side is the matrix's last row, and becomes the solution.
-    """
+    """L D L' of up to WIDTH systems. The right-hand side is the matrix's last row, and becomes the solution."""
     cdef Py_ssize_t i, j, p = layout.p, padded = layout.padded, packed = layout.packed
     cdef vec* matrix = <vec*>room + 3 * padded
-    cdef vec[LANES] square
+    cdef (const real*)[LANES] sources
+    cdef (real*)[LANES] targets
     if p <= FEW_INPUTS and (GROUP > 1 or count == 1):  # nothing to transpose, and nothing is overwritten
         eliminate_few(<const double*>systems, packed, p, <double*>solutions, GROUP == 1)
         return
-    load_lanes(matrix, systems, packed + padded, count)
+    for i in range(count):
+        sources[i], targets[i] = systems + i * (packed + padded), solutions + i * padded
+    to_lanes(matrix, sources, count, packed + padded)
     if p <= FEW_INPUTS:
         eliminate_few(<const double*>matrix, packed, p, <double*>(matrix + packed), False)
     else:
         for j in range(p):
             (<vec*>room)[j] = SMALLEST_PIVOT * matrix[layout.row_starts[j] + j]
         eliminate_in_blocks(matrix, layout.row_starts, p, <vec*>room)
-    for j in range(padded // WIDTH):
-        for i in range(WIDTH):
-            square[i] = matrix[packed + j * WIDTH + i]
-        transpose_nodes(square)
-        for i in range(WIDTH):
-            (<vec*>(solutions + i * padded))[j] = square[i]
+    from_lanes(targets, count, matrix + packed, padded)

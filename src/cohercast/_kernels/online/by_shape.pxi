@@ -1,5 +1,5 @@
 # Loops over a few vectors cost as much as the arithmetic in them. Given their counts as constants, the compiler
-# removes them; so a stage's `advance` is inlined once for each small shape. The including file names ThisStage.
+# removes them; so `advance_block` is inlined once for each small shape. The including file defines it, and ThisStage.
 
 from cohercast._kernels.platform.members cimport GROUP, PAD
 
@@ -7,11 +7,11 @@ from cohercast._kernels.platform.members cimport GROUP, PAD
 cdef inline void advance_by_shape(ThisStage stage, const Block* block) noexcept nogil:
     cdef bint few_inputs = GROUP == 1 and stage.shape.p_padded == PAD
     if few_inputs and stage.shape.m_padded == 2 * PAD:
-        stage.advance(with_constant_sizes(stage.shape, 2), block)
+        advance_block(stage, with_constant_sizes(stage.shape, 2), block)
     elif few_inputs and stage.shape.m_padded == 3 * PAD:
-        stage.advance(with_constant_sizes(stage.shape, 3), block)
+        advance_block(stage, with_constant_sizes(stage.shape, 3), block)
     else:
-        stage.advance(stage.shape, block)
+        advance_block(stage, stage.shape, block)
 
 
 cdef inline Shape with_constant_sizes(Shape s, Py_ssize_t leaf_rows) noexcept nogil:

@@ -19,15 +19,10 @@ cdef class Means(Stage):
         self.room = model.scratch(self.shape.nodes_padded)
 
     cdef void run(self, const Block* block) noexcept nogil:
-        advance_by_shape(self, block)
-
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
         if block.call.mode != OBSERVE:
-            for i in range(block.count):
-                self.add_up(s, block, &block.ticks[i])
+            advance_by_shape(self, block)
 
-    cdef inline void add_up(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         cdef const vec* base = <const vec*>(tick.now + self.row.base + s.k_padded)
         cdef real* leaves = tick.mean + s.k_padded
         cdef real* room = block.scratch + self.room
@@ -46,4 +41,4 @@ cdef class Means(Stage):
 
 
 ctypedef Means ThisStage
-include "by_shape.pxi"
+include "each_tick.pxi"

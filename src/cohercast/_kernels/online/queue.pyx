@@ -49,12 +49,7 @@ cdef class Queue(InputStage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(block.count):
-            self.take_tick(s, block, &block.ticks[i])
-
-    cdef inline void take_tick(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         cdef const Call* call = block.call
         cdef Members skipped = 0 if call.skipped == NULL else self.find_skipped(block, tick)
         cdef const real* observed = NULL
@@ -197,4 +192,4 @@ cdef inline void advance_window(Shape s, real* recent, const real* observed) noe
 
 
 ctypedef Queue ThisStage
-include "by_shape.pxi"
+include "each_tick.pxi"

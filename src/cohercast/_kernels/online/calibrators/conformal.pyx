@@ -73,12 +73,7 @@ cdef class Conformal(Stage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(block.count):
-            self.take_tick(s, block, &block.ticks[i])
-
-    cdef inline void take_tick(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef const Call* call = block.call
         if call.observed.data != NULL:
             if call.skipped == NULL or not call.skipped[tick.index * call.members + block.member]:
@@ -334,4 +329,4 @@ cdef class Conformal(Stage):
 
 
 ctypedef Conformal ThisStage
-include "../by_shape.pxi"
+include "../each_tick.pxi"

@@ -35,13 +35,11 @@ cdef class Plain(Stage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(block.count):
-            if block.ticks[i].answered:
-                self.learn(s, block, &block.ticks[i])
-            if block.call.mode != OBSERVE:
-                self.issue(s, block, &block.ticks[i])
+    cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+        if tick.answered:
+            self.learn(s, block, tick)
+        if block.call.mode != OBSERVE:
+            self.issue(s, block, tick)
 
     cdef inline void learn(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef vec* variance = <vec*>(block.state + self.at.variance)
@@ -72,4 +70,4 @@ cdef class Plain(Stage):
 
 
 ctypedef Plain ThisStage
-include "../by_shape.pxi"
+include "../each_tick.pxi"

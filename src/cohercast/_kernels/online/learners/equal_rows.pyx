@@ -29,12 +29,7 @@ cdef class EqualRows(Stage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(block.count):
-            self.take_tick(s, block, &block.ticks[i])
-
-    cdef inline void take_tick(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         cdef vec* mse = <vec*>(block.state + self.at.mse)
         cdef vec* rows = <vec*>(block.state + self.at.rows)
         cdef const vec* error = <const vec*>tick.error
@@ -58,4 +53,4 @@ cdef class EqualRows(Stage):
 
 
 ctypedef EqualRows ThisStage
-include "../by_shape.pxi"
+include "../each_tick.pxi"

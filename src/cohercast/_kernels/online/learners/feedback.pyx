@@ -61,13 +61,11 @@ cdef class Feedback(Stage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(block.count):
-            if block.ticks[i].answered:
-                self.take_outcome(s, block, &block.ticks[i])
-            if block.ticks[i].issued:
-                self.propose(s, block, &block.ticks[i])
+    cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+        if tick.answered:
+            self.take_outcome(s, block, tick)
+        if tick.issued:
+            self.propose(s, block, tick)
 
     cdef inline vec* phase(self, Shape s, const Block* block, long long clock) noexcept nogil:
         """The latest residual of the forecasts issued at this phase of the season, and then their running mean."""
@@ -232,4 +230,4 @@ cdef class Feedback(Stage):
 
 
 ctypedef Feedback ThisStage
-include "../by_shape.pxi"
+include "../each_tick.pxi"

@@ -54,12 +54,7 @@ cdef class Guard(Stage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(block.count):
-            self.take_tick(s, block, &block.ticks[i])
-
-    cdef inline void take_tick(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block, Tick* tick) noexcept nogil:
         tick.scalars.data_weight = 1
         if tick.learns:
             self.learn(s, block, tick)
@@ -179,4 +174,4 @@ cdef class Guard(Stage):
 
 
 ctypedef Guard ThisStage
-include "../by_shape.pxi"
+include "../each_tick.pxi"

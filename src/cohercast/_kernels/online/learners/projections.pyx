@@ -7,10 +7,10 @@ pattern is found once; in a tree it has no more entries than the matrix. Each la
 cimport cython
 from libc.math cimport INFINITY
 
-from cohercast._kernels.linalg.systems cimport SMALLEST_PIVOT, eliminate_in_blocks, invert_pivot
+from cohercast._kernels.linalg.systems cimport SMALLEST_PIVOT, eliminate_in_blocks, from_lanes, invert_pivot, to_lanes
 from cohercast._kernels.linalg.operators cimport Operator
 from cohercast._kernels.online.stage cimport SIZE_AWARE, TOP_DOWN, Block, Projector, Shape, Tick
-from cohercast._kernels.platform.lanes cimport LANES, lane, splat, transpose, vec, where_above
+from cohercast._kernels.platform.lanes cimport LANES, lane, splat, vec, where_above
 from cohercast._kernels.platform.members cimport fused
 
 import numpy as np
@@ -24,33 +24,6 @@ cdef struct Waiting:  # one of each for a lane
     (const double*)[LANES] variances, x
     (double*)[LANES] corrections
     Py_ssize_t count
-
-
-cdef inline void to_lanes(vec* target, const double** sources, Py_ssize_t count, Py_ssize_t padded) noexcept nogil:
-    """Spare lanes repeat the last source."""
-    cdef vec[LANES] square
-    cdef Py_ssize_t i, j
-    for i in range(count, LANES):
-        sources[i] = sources[count - 1]
-    for j in range(padded // LANES):
-        for i in range(LANES):
-            square[i] = (<const vec*>sources[i])[j]
-        transpose(square)
-        for i in range(LANES):
-            target[j * LANES + i] = square[i]
-
-
-cdef inline void from_lanes(double** targets, Py_ssize_t count, const vec* source, Py_ssize_t padded) noexcept nogil:
-    cdef vec[LANES] square
-    cdef Py_ssize_t i, j
-    for i in range(count, LANES):
-        targets[i] = targets[count - 1]
-    for j in range(padded // LANES):
-        for i in range(LANES):
-            square[i] = source[j * LANES + i]
-        transpose(square)
-        for i in range(LANES):
-            (<vec*>targets[i])[j] = square[i]
 
 
 cdef inline vec row_times(const Operator* matrix, Py_ssize_t i, const vec* source) noexcept nogil:

@@ -58,7 +58,7 @@ cdef inline void describe(RidgeSystems* r, Stage stage, model, part, Py_ssize_t 
     r.idle, r.largest_imputed, r.update_every = table.idle, table.largest_imputed, model.settings.update_every
     r.mint, r.pulls_by_variance = table.mint, model.settings.prior == "variance"
     r.scratch = model.named_scratch(
-        systems=together * (model.packed + s.p_padded), solutions=(together + 8) * s.p_padded, strengths=together,
+        systems=together * (model.packed + s.p_padded), solutions=together * s.p_padded, strengths=together,
         rows=together, prior=model.packed * (r.precision == NULL), overlaps=r.overlap.outputs_padded,
         inputs=s.p_padded, leaves=s.m_padded, pulled=s.m_padded, product=s.m_padded,
     )

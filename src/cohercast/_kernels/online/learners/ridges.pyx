@@ -32,33 +32,6 @@ cdef class Ridges(Stage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i, first = 0, last = 0, waiting
-        cdef Tick* tick
-        while first < block.count:
-            waiting = 0
-            while last < block.count and waiting < self.together:
-                tick, last = &block.ticks[last], last + 1
-                if tick.learns:
-                    self.learn_inputs(s, block, tick)
-                if tick.issued:
-                    self.set_up(s, block, tick, waiting)
-                    waiting += self.ridges.count
-                    if tick.gappy:  # its imputed inputs come from the solution, and a later tick will read them
-                        break
-            self.solve(block, waiting)
-            waiting = 0
-            for i in range(first, last):
-                tick = &block.ticks[i]
-                if tick.learns:
-                    self.learn_errors(s, block, tick)
-                if tick.issued:
-                    correct(s, &self.ridges, &self.row, block, tick, tick.variances, waiting)
-                    if tick.issued & tick.gappy:
-                        impute_inputs(&self.ridges, block, tick, tick.now + self.row.inputs, waiting)
-                    waiting += self.ridges.count
-            first = last
-
     cdef inline const real* past_inputs(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         """A member that does not learn may have anything in its slot."""
         cdef const vec* due = <const vec*>(tick.due + self.row.inputs)
@@ -108,6 +81,34 @@ cdef class Ridges(Stage):
                 block.scratch + r.scratch.solutions + first * r.layout.padded, min(<Py_ssize_t>WIDTH, count - first),
             )
             first += WIDTH
+
+
+cdef inline void advance_block(Ridges stage, Shape s, const Block* block) noexcept nogil:
+    cdef Py_ssize_t i, first = 0, last = 0, waiting
+    cdef Tick* tick
+    while first < block.count:
+        waiting = 0
+        while last < block.count and waiting < stage.together:
+            tick, last = &block.ticks[last], last + 1
+            if tick.learns:
+                stage.learn_inputs(s, block, tick)
+            if tick.issued:
+                stage.set_up(s, block, tick, waiting)
+                waiting += stage.ridges.count
+                if tick.gappy:  # its imputed inputs come from the solution, and a later tick will read them
+                    break
+        stage.solve(block, waiting)
+        waiting = 0
+        for i in range(first, last):
+            tick = &block.ticks[i]
+            if tick.learns:
+                stage.learn_errors(s, block, tick)
+            if tick.issued:
+                correct(s, &stage.ridges, &stage.row, block, tick, tick.variances, waiting)
+                if tick.issued & tick.gappy:
+                    impute_inputs(&stage.ridges, block, tick, tick.now + stage.row.inputs, waiting)
+                waiting += stage.ridges.count
+        first = last
 
 
 ctypedef Ridges ThisStage

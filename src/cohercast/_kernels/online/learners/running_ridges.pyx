@@ -63,13 +63,11 @@ cdef class RunningRidges(Stage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(block.count):
-            if block.ticks[i].learns:
-                self.learn(s, block, &block.ticks[i])
-            if block.ticks[i].issued:
-                self.issue(s, block, &block.ticks[i])
+    cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
+        if tick.learns:
+            self.learn(s, block, tick)
+        if tick.issued:
+            self.issue(s, block, tick)
 
     cdef inline void learn(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         cdef const RidgeSystems* r = &self.ridges
@@ -203,4 +201,4 @@ cdef class RunningRidges(Stage):
 
 
 ctypedef RunningRidges ThisStage
-include "../by_shape.pxi"
+include "../each_tick.pxi"

@@ -48,28 +48,26 @@ cdef class Stack(Stage):
     cdef void run(self, const Block* block) noexcept nogil:
         advance_by_shape(self, block)
 
-    cdef inline void advance(self, Shape s, const Block* block) noexcept nogil:
+    cdef inline void advance(self, Shape s, const Block* block, const Tick* tick) noexcept nogil:
         if self.count == MOST:
-            self.each_tick(s, block, MOST)
+            self.advance_with(s, block, tick, MOST)
         else:
-            self.with_ridges_alone(block)
+            self.advance_with_ridges_alone(block, tick)
 
-    cdef void with_ridges_alone(self, const Block* block) noexcept nogil:
-        self.each_tick(self.shape, block, QUICK + 1)
+    cdef void advance_with_ridges_alone(self, const Block* block, const Tick* tick) noexcept nogil:
+        self.advance_with(self.shape, block, tick, QUICK + 1)
 
-    cdef inline void each_tick(self, Shape s, const Block* block, Py_ssize_t count) noexcept nogil:
+    cdef inline void advance_with(self, Shape s, const Block* block, const Tick* tick, Py_ssize_t count) noexcept nogil:
         cdef Mixture mixture = Mixture(
             count, block.state + self.at.gram, &self.prior[0], block.state + self.at.scores,
             block.state + self.at.weights,
         )
         cdef double[MOST] moves
-        cdef Py_ssize_t i
-        for i in range(block.count):
-            if block.ticks[i].learns:
-                self.learn(s, block, &block.ticks[i], count)
-                reweigh(mixture, 1, self.rule.lowest_score, INFINITY, moves)
-            if block.ticks[i].issued:
-                self.mix(s, block, &block.ticks[i], count)
+        if tick.learns:
+            self.learn(s, block, tick, count)
+            reweigh(mixture, 1, self.rule.lowest_score, INFINITY, moves)
+        if tick.issued:
+            self.mix(s, block, tick, count)
 
     cdef inline void find_trust(self, const double* slot, double* trust, Py_ssize_t count) noexcept nogil:
         cdef const double* distances = slot + self.row.distances
@@ -141,4 +139,4 @@ cdef class Stack(Stage):
 
 
 ctypedef Stack ThisStage
-include "../by_shape.pxi"
+include "../each_tick.pxi"

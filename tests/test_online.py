@@ -204,6 +204,14 @@ def test_general_constraints_hold_in_the_callers_order(settings):
     assert_allclose(f.mean @ matrix.T, 0, atol=1e-12)
 
 
+def test_a_system_too_large_for_the_cache_equals_one_ridge_solve():
+    h = random_hierarchy(1470, 6)
+    base, observed, outcome = stream(h, 4)
+    f = cc.OnlineReconciler(h, forgetting=0.9, prior=cc.Prior(50.0), intervals="plain").run(base, observed)
+    theta, _ = twins.one_shot(h, base[:-1], outcome[:-1], 0.9, prior=cc.Prior(50.0))
+    assert_close(f.mean[-1], twins.corrected(h, base[-1], theta))
+
+
 def test_halves_predict_and_out_agree_with_step():
     base, observed, _ = stream(DAY, 60)
     whole, halves = cc.OnlineReconciler(DAY), cc.OnlineReconciler(DAY)

@@ -14,6 +14,8 @@ cdef extern from *:
 
 cdef enum:
     PANEL = 8  # also the step of loops below, where Cython needs a literal
+    BAND = 32  # rows whose panels go over the rest of a matrix together, so that a large one is read less often
+    CACHED = 1 << 20  # doubles of a matrix for which that does not pay
 
 
 cdef inline void subtract_tile(
@@ -61,15 +63,16 @@ cdef inline void solve_by_panels(
     const double* system, const int* starts, Py_ssize_t p, Py_ssize_t padded, double* z, double* room
 ) noexcept nogil:
     """U D U' from the last row up, so that each pivot's column is a row in memory. Terms are as in systems.pxd."""
-    cdef double* scaled = room
-    cdef double* inverses = scaled + PANEL * padded
+    cdef double* inverses = room + BAND * padded
     cdef double* matrix = inverses + padded
     cdef double* x = matrix + starts[p]
+    cdef double* scaled
     cdef double* row
-    cdef Py_ssize_t i, j, t, first, length, rank
+    cdef Py_ssize_t i, j, t, first, length, rank, top, band = BAND if starts[p] > CACHED else PANEL
     copy(matrix, system, starts[p] + padded)
     for first in reversed(range(0, padded, 8)):
-        length, rank = first + PANEL, min(p - first, PANEL)
+        length, rank, top = first + PANEL, min(p - first, PANEL), first - first % band
+        scaled = room + (first - top) * padded
         for t in range(rank - 1, -1, -1):
             j, row = first + t, matrix + starts[first + t]
             inverses[j] = 1 / row[j] if row[j] > SMALLEST_PIVOT * system[starts[j] + j] else 0
@@ -78,9 +81,13 @@ cdef inline void solve_by_panels(
             update_rows(matrix + starts[first], t, length, length, 1, -1, scaled + t * length + first, row)
             z[j] = x[j]
             add_scaled(x, -x[j], scaled + t * length, length)
-        for i in range(0, first, 8):
-            row = matrix + starts[i]
-            subtract_products(row, i + PANEL, i + PANEL, scaled + i, matrix + starts[first], length, rank)
+        # Rows of this band take each panel at once. The others wait for its last, and then take them all.
+        for i in range(top if first > top else 0, first, 8):
+            for j in range(first, first + PANEL if first > top else min(top + band, padded), 8):
+                subtract_products(
+                    matrix + starts[i], i + PANEL, i + PANEL, room + (j - top) * padded + i, matrix + starts[j],
+                    j + PANEL, min(p - j, PANEL),
+                )
     copy(x, z, padded)
     fill(z, 0, padded)
     for first in range(0, p, 8):

@@ -6,7 +6,7 @@ time: it is formed afresh with each new prior, and wherever it would be inaccura
 
 cimport cython
 
-from cohercast._kernels.linalg.panels cimport PANEL, invert, solve_by_panels
+from cohercast._kernels.linalg.panels cimport BAND, invert, solve_by_panels
 from cohercast._kernels.linalg.systems cimport FEW_INPUTS, eliminate_few
 from cohercast._kernels.linalg.vectors cimport combine_rows, dot, magnitude, rank_one_update
 from cohercast._kernels.online.learners.base_errors cimport leaf_targets
@@ -51,7 +51,7 @@ cdef class RunningRidges(Stage):
     def __init__(self, model, part):
         super().__init__(model, part)
         describe(&self.ridges, self, model, part, model.candidates.ridge_systems)
-        self.solver = model.scratch(model.packed + 2 * (PANEL + 1) * self.shape.p_padded)
+        self.solver = model.scratch(model.packed + (BAND + 2) * self.shape.p_padded)
         self.powers = model.scratch(self.shape.p_padded)
         describe_holding(&self.holding, model)
         if self.holding.systems:

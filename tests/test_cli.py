@@ -17,7 +17,13 @@ from tests.conftest import EDGES
 
 def test_scoring_imports_nothing_that_only_reconciling_needs(tmp_path):
     cross_validation(TREE, 3, 8)[0].to_csv(tmp_path / "cv.csv")
-    program = "import sys; from cohercast.cli import main; main(); print(*sys.modules)"
+    program = """
+import sys, scipy.special  # which scoring needs, and which from SciPy 1.18 loads scipy.linalg itself
+before = set(sys.modules)
+from cohercast.cli import main
+main()
+print(*set(sys.modules) - before)
+"""
     loaded = subprocess.check_output([sys.executable, "-c", program, "score", tmp_path / "cv.csv"], text=True).split()
     assert "cohercast.evaluation.summary" in loaded
     assert not {"scipy.linalg", "scipy.sparse", "cohercast.reconciliation", "dask", "matplotlib"} & set(loaded)

@@ -49,13 +49,8 @@ sanitize-memory: $(VENV)/.tests
 	$(SANITIZED_BUILD) -Csetup-args=-Db_sanitize=address,undefined -Csetup-args=-Dbounds_checks=true .
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
-<<<<<<< HEAD
 		$(SANITIZED_TESTS) $(patsubst %,tests/test_%.py,online online_hard_inputs twin intervals changes migration \
 		feedback combining windows fleets saved batch scoring reference_error evaluation summaries properties arguments)
-=======
-		$(SANITIZED_TESTS) $(patsubst %,tests/test_%.py,online online_hard_inputs twin windows intervals changes migration \
-		feedback combining fleets saved batch scoring reference_error evaluation summaries properties arguments)
->>>>>>> 3c82d2b (Write the loop over a block's ticks, and the move into lanes, once)
 
 # ThreadSanitizer needs fixed addresses, and can follow neither BLAS's threads nor those of a forked child.
 # The Ctrl-C tests poll `ticks` from a second thread, which takes no lock.

@@ -76,7 +76,6 @@ clean:
 
 $(VENV)/.build: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) 'pip>=25.1'
 	$(PIP) --group build
 	touch $@
 
@@ -86,7 +85,8 @@ $(VENV)/.installed: $(VENV)/.build $(SOURCES)
 	touch $@
 
 $(VENV)/.tests: $(VENV)/.build
-	$(PIP) --no-build-isolation -Cbuild-dir=build/main --group test '.[all]'
+	$(PIP) --group test  # first, as it may change NumPy, and with it the build
+	$(PIP) --no-build-isolation -Cbuild-dir=build/main '.[all]'
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.build

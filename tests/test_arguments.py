@@ -163,6 +163,6 @@ def test_odd_arguments_return_or_raise(name):
                 warnings.simplefilter("ignore")
                 try:
                     call(**{**valid, argument: value})
-                except (ValueError, TypeError):
+                except ValueError, TypeError:
                     refused += 1
     assert refused

@@ -18,7 +18,7 @@ from tests.conftest import EDGES
 def test_scoring_imports_nothing_that_only_reconciling_needs(tmp_path):
     cross_validation(TREE, 3, 8)[0].to_csv(tmp_path / "cv.csv")
     program = """
-import sys, scipy.special  # which scoring needs, and which from SciPy 1.18 loads scipy.linalg itself
+import sys, scipy.special  # which scoring needs, and which loads scipy.linalg itself
 before = set(sys.modules)
 from cohercast.cli import main
 main()

@@ -50,8 +50,8 @@ def peer_metrics(cv, train):
     frames["pinball"] = losses.mqloss(cv, {"m": BOUNDS}, LEVELS)
     keys, y, alpha = ["unique_id", "cutoff"], cv["y"].to_numpy(), np.array([0.1, 0.5])
     lower, upper = cv[BOUNDS[:2]].to_numpy(), cv[BOUNDS[:1:-1]].to_numpy()
-    intervals = scoringrules.interval_score(y, lower, upper, alpha, backend="numpy") @ (alpha / 2)
-    median = scoringrules.quantile_score(y, cv["m"].to_numpy(), 0.5, backend="numpy")
+    intervals = scoringrules.interval_score(y, lower, upper, alpha) @ (alpha / 2)
+    median = scoringrules.quantile_score(y, cv["m"].to_numpy(), 0.5)
     frames["wis"] = cv.assign(m=(median + intervals) / 2.5).groupby(keys, as_index=False)["m"].mean()
     return pd.DataFrame({name: frame.set_index(keys)["m"] for name, frame in frames.items()})
 

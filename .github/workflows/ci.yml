@@ -15,25 +15,20 @@ jobs:
           fetch-depth: 0  # the released manual's examples are read from its commit
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - uses: mamba-org/setup-micromamba@v2  # for the other Pythons
       - run: sudo apt-get update && sudo apt-get install -y gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
       - run: bash .ci/run
 
-  quick:
-    strategy:
-      matrix:
-        include:
-          - {os: ubuntu-latest, python: "3.14"}
-          - {os: ubuntu-24.04-arm, python: "3.13"}
-    runs-on: ${{ matrix.os }}
+  arm64:
+    runs-on: ubuntu-24.04-arm
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
       - run: make test
 
   speed:
@@ -45,5 +40,5 @@ jobs:
           fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - run: make bench-compare BASE=${{ github.event.pull_request.base.sha }}

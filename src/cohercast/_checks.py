@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats: TypeAlias = NDArray[np.float64]
-Integers: TypeAlias = NDArray[np.intp]
+type Floats = NDArray[np.float64]
+type Integers = NDArray[np.intp]
 
 LARGEST_VALUE = 1e60  # that is reconciled; as in the tick kernel, where fourth powers must not overflow
 DENSE_LIMIT = 2**30  # bytes in any one matrix that grows with the square of the problem

@@ -44,7 +44,7 @@ class Table:
     columns: Mapping[str, Any]
 
     @classmethod
-    def from_rows(cls, rows: Sequence[Mapping[str, Any]], names: Sequence[str] = ()) -> "Table":
+    def from_rows(cls, rows: Sequence[Mapping[str, Any]], names: Sequence[str] = ()) -> Table:
         return cls({name: [row[name] for row in rows] for name in (names or (rows[0] if rows else ()))})
 
     def __getitem__(self, name: str) -> Any:

@@ -71,7 +71,7 @@ def _bands(_context: object, _option: object, value: str) -> BandsLike:
     return cc.Bands.from_periods(numbers) if kind else numbers
 
 
-def _blocks(_context: object, _option: object, value: str | None) -> "cc.Hierarchy | None":
+def _blocks(_context: object, _option: object, value: str | None) -> cc.Hierarchy | None:
     if value is None:
         return None
     how, _, lengths = value.rpartition(":")

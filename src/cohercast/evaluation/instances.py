@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,8 +15,8 @@ from cohercast.predictability.reference import Errors, error_rows
 from cohercast.predictability.results import Scores
 from cohercast.predictability.scoring import score_on
 
-OwnDifficulty: TypeAlias = Callable[[Floats, Floats], ArrayLike]
-Quantiles: TypeAlias = Mapping[str, Mapping[float, Any]]
+type OwnDifficulty = Callable[[Floats, Floats], ArrayLike]
+type Quantiles = Mapping[str, Mapping[float, Any]]
 
 
 @dataclass

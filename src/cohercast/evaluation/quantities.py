@@ -1,7 +1,6 @@
 """The values of each instance that a summary sums. A pair is read as a ratio of sums. NaN does not count."""
 
 from collections.abc import Iterator, Mapping
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,7 +16,7 @@ LOSSES = {"mse": 2, "mae": 1, "pinball": 1}  # that the gate tests, with the pow
 LARGEST_RATIO = 100.0  # that one instance may bring to a mean of ratios
 _WILDEST = 10.0  # reference error over an instance's scale
 
-Columns: TypeAlias = dict[str, Floats | Pair]
+type Columns = dict[str, Floats | Pair]
 
 
 def key(model: int, *names: object) -> str:

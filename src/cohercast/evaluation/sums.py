@@ -61,7 +61,7 @@ class Sums:
     remarks: tuple[str, ...] = ()
     pearson: Mapping[str, list[float]] = field(default_factory=dict)
 
-    def __add__(self, other: "Sums") -> "Sums":
+    def __add__(self, other: Sums) -> Sums:
         require_same(self.settings, other.settings)
         if self.models != other.models:
             raise ValueError(

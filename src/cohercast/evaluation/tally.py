@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,8 @@ from cohercast.predictability.results import ratio
 STRETCH, SERIES, STRATUM, PRESENT = range(4)  # the keys of a row; the last counts the models with forecasts there
 _FEWEST_STRETCHES = 32  # that are kept apart, however many series there are
 
-Pair: TypeAlias = tuple[Floats, Floats]
-Rows: TypeAlias = NDArray[np.bool_] | slice
+type Pair = tuple[Floats, Floats]
+type Rows = NDArray[np.bool_] | slice
 ALL = slice(None)
 
 

@@ -85,7 +85,7 @@ class SeriesRows(NamedTuple):
 
     series: str | None
     rows: Any
-    reconciled: "Reconciled"
+    reconciled: Reconciled
 
 
 def parts(

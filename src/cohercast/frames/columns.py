@@ -108,10 +108,10 @@ class Frame:
             raise ValueError(f"{source} has no rows")
 
     @classmethod
-    def of(cls, frame: Any, source: str) -> "Frame":
+    def of(cls, frame: Any, source: str) -> Frame:
         return frame if isinstance(frame, Frame) else cls(frame, source)
 
-    def derived(self, table: Any, rows: Any = None, source: str | None = None) -> "Frame":
+    def derived(self, table: Any, rows: Any = None, source: str | None = None) -> Frame:
         """Of a narwhals table that was made from this one, perhaps from only some `rows`."""
         lines = self.lines
         if rows is not None:
@@ -148,7 +148,7 @@ class Frame:
                 return _without_views(array)
             if getattr(array.type, "extension_name", None) == "pandas.period":  # in an Arrow table
                 return pa.array(array.to_pandas().dt.to_timestamp())
-        except (pa.ArrowException, OverflowError):
+        except pa.ArrowException, OverflowError:
             pass
         column = self.column(name)
         cells = zip(column.to_list(), column.is_null().to_list(), strict=True)
@@ -209,7 +209,7 @@ class Frame:
             ) from None
         return Times(coded, stamps.to_numpy(), ZONED if getattr(kind, "tz", None) else LOCAL, place)
 
-    def nodes(self, hierarchy: "Hierarchy", require: Iterable[Any]) -> Integers:
+    def nodes(self, hierarchy: Hierarchy, require: Iterable[Any]) -> Integers:
         """Each row's position among the hierarchy's nodes."""
         ids, position = self.coded(ID), {str(node): i for i, node in enumerate(hierarchy.nodes)}
         names = [str(name) for name in ids.distinct.to_pylist()]
@@ -312,7 +312,7 @@ class Frame:
                 f"{flat[cells[i]]:g} for the same series and time"
             )
 
-    def groups(self, by: str) -> Iterator[tuple[Any, "Frame", Integers]]:
+    def groups(self, by: str) -> Iterator[tuple[Any, Frame, Integers]]:
         """Each value of a column, its rows without that column, and their positions."""
         coded = self.coded(by)
         lines = np.arange(len(self.table)) if self.lines is None else np.asarray(self.lines)
@@ -324,7 +324,7 @@ class Frame:
             part.lines = lines[rows]
             yield label, part, rows
 
-    def subset(self, keep: NDArray[np.bool_]) -> "Frame":
+    def subset(self, keep: NDArray[np.bool_]) -> Frame:
         return self.derived(self._filtered(keep), keep)
 
     def _filtered(self, keep: NDArray[np.bool_]) -> Any:

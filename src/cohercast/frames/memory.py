@@ -31,10 +31,10 @@ class Panel:
     times: Stamps = field(default_factory=_no_stamps)
     columns: Mapping[str, Floats] = field(default_factory=dict)
 
-    def __getitem__(self, rows: Any) -> "Panel":
+    def __getitem__(self, rows: Any) -> Panel:
         return Panel(self.names, self.cutoffs[rows], self.times[rows], {k: v[rows] for k, v in self.columns.items()})
 
-    def with_names(self, names: list[str]) -> "Panel":
+    def with_names(self, names: list[str]) -> Panel:
         """NaN under the names that are new."""
         if names == self.names:
             return self
@@ -43,7 +43,7 @@ class Panel:
         padded = {k: np.pad(v, ((0, 0), (0, 1)), constant_values=np.nan) for k, v in self.columns.items()}
         return Panel(names, self.cutoffs, self.times, {k: v.take(taken, axis=1) for k, v in padded.items()})
 
-    def overlaid(self, other: "Panel", given: Any = None) -> tuple["Panel", Integers, Any]:
+    def overlaid(self, other: Panel, given: Any = None) -> tuple[Panel, Integers, Any]:
         """The rows of both, with the values of `other` wherever `given`; by default wherever it has any.
 
         Returns that panel, where each row of `other` went, and which of its cells changed anything.
@@ -81,7 +81,7 @@ class Learner(NamedTuple):
     ticks: int  # that it had at the checkpoint
 
     @classmethod
-    def of(cls, reconciler: OnlineReconciler) -> "Learner":
+    def of(cls, reconciler: OnlineReconciler) -> Learner:
         return cls(reconciler, reconciler.ticks)
 
     def whole(self) -> OnlineReconciler:

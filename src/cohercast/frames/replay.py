@@ -87,7 +87,7 @@ class Replay:
         first_wanted: int,
         take: Callable[[Piece], None],
         pieces: int = 1,
-    ) -> tuple[Learner | None, "_Walk"]:
+    ) -> tuple[Learner | None, _Walk]:
         """Hands `take` the forecasts of the rows from `first_wanted` on, in at least so many `pieces`.
 
         Returns the learner at the new `checkpoint`, if it has started by then, and its walk at the last cutoff.

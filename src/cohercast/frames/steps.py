@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from datetime import timedelta
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Stamps: TypeAlias = NDArray[np.int64]
+type Stamps = NDArray[np.int64]
 
 SECOND = 10**6
 HOUR = 3600 * SECOND
@@ -40,7 +40,7 @@ class Step(NamedTuple):
     slack: int = 0
 
     @classmethod
-    def of(cls, length: int, zoned: bool) -> "Step":
+    def of(cls, length: int, zoned: bool) -> Step:
         if length % (MONTH // 6) == 0:
             return cls(length, min(5 * DAY, length // 4))
         shifts = length % DAY == 0 or (zoned and length >= 3 * HOUR and DAY % length == 0)  # with daylight saving

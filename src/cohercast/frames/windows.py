@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import pairwise
 from operator import add
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from cohercast._checks import Floats, Integers, whole_number
-from cohercast._forks import cached_property
 from cohercast.evaluation.instances import OwnDifficulty, measure
 from cohercast.evaluation.summary import Summary
 from cohercast.evaluation.sums import Sums, series_number, summed

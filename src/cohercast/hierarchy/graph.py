@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -12,8 +12,8 @@ from scipy.sparse import csr_array
 from cohercast._checks import Floats, Integers
 from cohercast.hierarchy.structure import Name, Structure, as_name, labels_from_heights, refuse_entries
 
-Edges: TypeAlias = Mapping[Any, Iterable[Any]] | Iterable[Sequence[Any]]
-_Children: TypeAlias = dict[Name, dict[Name, float]]
+type Edges = Mapping[Any, Iterable[Any]] | Iterable[Sequence[Any]]
+type _Children = dict[Name, dict[Name, float]]
 
 
 def from_edges(edges: Edges) -> Structure:

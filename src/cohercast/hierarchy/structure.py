@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from cohercast._checks import Integers
 
-Name: TypeAlias = str | int
+type Name = str | int
 
 MOST_ENTRIES = 100_000_000  # non-zeros of an aggregation matrix
 _MOST_PAIRS = 2_000_000_000  # pairs of ancestors, summed over leaves, that are compared to infer levels

@@ -83,7 +83,7 @@ def read_keyed(path: Path, dialect: Dialect, timed: bool) -> tuple[Frame, list[s
             columns, lines = _under_header(source, found[0], dialect, timed)
         else:
             names, lines = dialect.rename(found.column_names, source, timed), np.arange(1, len(found) + 1)
-            columns = dict(zip(names, map(_without_periods, found.schema, found.columns), strict=True))
+            columns = dict(zip(names, map(_without_periods, found.schema, found.columns, strict=True), strict=True))
         if not len(lines) or not columns:
             raise ValueError(f"{source} has no rows")
         naming = _key_columns(columns, dialect)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeAlias
 
 from cohercast._checks import one_of, real_number, whole_number
 
@@ -25,7 +24,7 @@ class Bands:
     names: tuple[str, ...]
 
     @classmethod
-    def from_frequencies(cls, edges: Iterable[float]) -> "Bands":
+    def from_frequencies(cls, edges: Iterable[float]) -> Bands:
         """Cut at these frequencies, in cycles per tick."""
         cuts = {
             real_number("a band edge, in cycles per tick (for periods use Bands.from_periods),", e, 0, NYQUIST)
@@ -36,7 +35,7 @@ class Bands:
         return cls(ordered, tuple(f"{low:.4g}-{high:.4g}" for low, high in pairwise(ordered)))
 
     @classmethod
-    def from_periods(cls, periods: Iterable[float]) -> "Bands":
+    def from_periods(cls, periods: Iterable[float]) -> Bands:
         """Cut at these periods, in ticks."""
         edges = cls.from_frequencies(1 / real_number("a period, in ticks,", period, 2) for period in periods).edges
         cuts = [f"{1 / edge:.4g}" for edge in edges[1:-1]]
@@ -46,7 +45,7 @@ class Bands:
         return cls(edges, (f"period > {cuts[0]}", *middle, f"period <= {cuts[-1]}"))
 
 
-BandsLike: TypeAlias = Bands | int | str | Iterable[float] | None
+type BandsLike = Bands | int | str | Iterable[float] | None
 
 
 def as_bands(bands: BandsLike) -> Bands | None:

@@ -2,22 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cohercast._checks import Floats, as_floats, real_number, refuse_dense, whole_number
-from cohercast._forks import cached_property, imported
+from cohercast._forks import imported
 from cohercast.predictability.bands import Bands, BandsLike, as_bands
 
 FEWEST_SEGMENTS = 3
 _SHORTEST_WINDOW = 6  # for the default segment
 LONGEST_CACHED = 2**14  # values in a segment; with the caches' sizes, this bounds what they hold
 
-Window: TypeAlias = str | tuple[Any, ...] | ArrayLike
-Taper: TypeAlias = str | tuple[Any, ...] | bytes  # a window that can be hashed
+type Window = str | tuple[Any, ...] | ArrayLike
+type Taper = str | tuple[Any, ...] | bytes  # a window that can be hashed
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Grid:
     overlap: float = 0.5  # as asked for; `hop` is what came of it
 
     @classmethod
-    def without_segments(cls, values: int, window: Window, bands: BandsLike, difference: bool) -> "Grid":
+    def without_segments(cls, values: int, window: Window, bands: BandsLike, difference: bool) -> Grid:
         return cls(max(values - bool(difference), 0), 0, 0, _hashable(window), as_bands(bands), bool(difference))
 
     @cached_property

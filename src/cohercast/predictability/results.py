@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from cohercast.predictability.grid import Grid
 INSTANCE_FIELDS, MODEL_FIELDS = 4, 6  # rows of the kernel's output, before the bands'
 SOLE_MODEL = "forecast"
 
-Values: TypeAlias = Any  # NumPy arrays, or Dask arrays where the input was one
+type Values = Any  # NumPy arrays, or Dask arrays where the input was one
 
 
 def row_count(grid: Grid, models: int) -> int:

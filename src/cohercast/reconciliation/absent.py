@@ -1,7 +1,5 @@
 """Nodes without a forecast. An aggregate's constraint is dropped; a leaf first changes places with an aggregate."""
 
-from typing import TypeAlias
-
 import numpy as np
 import scipy.linalg
 import scipy.sparse
@@ -11,7 +9,7 @@ from cohercast._checks import Floats, Integers, refuse_dense
 from cohercast.hierarchy import Hierarchy
 from cohercast.hierarchy.structure import Structure
 
-Flags: TypeAlias = NDArray[np.bool_]
+type Flags = NDArray[np.bool_]
 _INDEPENDENT = 1e-9
 
 

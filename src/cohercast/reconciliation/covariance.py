@@ -20,7 +20,7 @@ class Covariance(NamedTuple):
     factor: Floats  # (rank, nodes)
     weight: float = 1.0
 
-    def compact(self) -> "Covariance":
+    def compact(self) -> Covariance:
         """The same W from a factor with no more rows than nodes."""
         rank, nodes = self.factor.shape
         return self._replace(factor=np.asarray(np.linalg.qr(self.factor, mode="r"))) if rank > nodes else self

@@ -46,7 +46,7 @@ class Projection:
         """Factors belong to one build of the kernels, so they are made again."""
         return Projection, (self.hierarchy, self.covariance, self.pinned, self.absent)
 
-    def pinning(self, nodes: Integers, give: Floats) -> "Projection":
+    def pinning(self, nodes: Integers, give: Floats) -> Projection:
         """The same with other pinned nodes, which are held as if by observations with these variances."""
         other = object.__new__(Projection)
         other.__dict__.update(self.__dict__)

@@ -23,7 +23,7 @@ class Residuals(NamedTuple):
     pairs: tuple[int, Floats] | None = None
     steps: int = 1  # how far ahead the forecasts were
 
-    def without(self, absent: NDArray[np.bool_]) -> "Residuals":
+    def without(self, absent: NDArray[np.bool_]) -> Residuals:
         """As if these nodes had none."""
         kept = ~absent
         counts = np.where(absent, 0.0, 1.0 if self.counts is None else self.counts)

@@ -38,7 +38,7 @@ _GREY = "#666666"
 Arguments = ParamSpec("Arguments")
 
 
-def _styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
+def _styled[**Arguments](draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
     @wraps(draw)
     def styled(*arguments: Arguments.args, **options: Arguments.kwargs) -> Figure:
         with mpl.rc_context(STYLE):
@@ -140,7 +140,7 @@ def rrmse(table: Table) -> Figure:
 @_styled
 def weights(ticks: ArrayLike, thetas: ArrayLike, inputs: Sequence[Any]) -> Figure:
     """From `Weights.theta` at several ticks, (ticks, inputs, leaves): the inputs that move the leaves' sum most."""
-    total = np.sum(thetas, axis=2)
+    total = np.asarray(thetas).sum(axis=2)
     figure, axes = _axes("Weights over time", "time", "weight, summed over the leaves")
     largest = np.sort(np.argsort(-np.abs(total[len(total) // 2 :]).mean(axis=0))[:_MOST_LINES])
     return _legend(figure, {inputs[i]: axes.plot(ticks, total[:, i])[0] for i in largest})

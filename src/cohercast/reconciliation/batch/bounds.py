@@ -21,7 +21,7 @@ class Bounds(NamedTuple):
         """In place."""
         return np.minimum(np.maximum(values, self.lower, out=values), self.upper, out=values)
 
-    def of(self, nodes: Any) -> "Bounds":
+    def of(self, nodes: Any) -> Bounds:
         return Bounds(self.lower[nodes], self.upper[nodes])
 
 
@@ -48,9 +48,7 @@ def binding(bounds: Bounds | None, nonnegative: bool, hierarchy: Hierarchy) -> B
         lower[leaves] = np.maximum(lower[leaves], 0)
     if bounds is None:
         return Bounds(lower, upper)
-    added, subtracted = hierarchy.summing_matrix.maximum(0).copy(), hierarchy.summing_matrix.minimum(0).copy()
-    for part in (added, subtracted):
-        part.eliminate_zeros()  # older SciPy keeps them and shares the indices; 0 times an infinite bound is NaN
+    added, subtracted = hierarchy.summing_matrix.maximum(0), hierarchy.summing_matrix.minimum(0)
     least = added @ lower[leaves] + subtracted @ upper[leaves]
     most = added @ upper[leaves] + subtracted @ lower[leaves]
     if len(out := np.flatnonzero((least - _ROUNDING * abs(least) > upper) | (most + _ROUNDING * abs(most) < lower))):

@@ -126,5 +126,5 @@ def _mean(values: Floats) -> Floats:
     return _ratio(values.sum(axis=0, where=known), known.sum(axis=0))
 
 
-def _ratio(above: Floats, below: Floats) -> Floats:
+def _ratio(above: NDArray[np.floating], below: NDArray[np.floating]) -> Floats:
     return np.divide(above, below, out=np.zeros(above.shape), where=below > 0)

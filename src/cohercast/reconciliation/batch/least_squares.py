@@ -50,7 +50,7 @@ class LeastSquares(Method):
         return self.rule(residuals, residuals.counts == 0)
 
     @abstractmethod
-    def rule(self, residuals: Any, absent: Flags | None) -> "Projected": ...
+    def rule(self, residuals: Any, absent: Flags | None) -> Projected: ...
 
     def too_few_residuals(self, node: int) -> ValueError:
         count = "0 or 1 residuals, but needs at least 2" if self.options.center else "0 residuals, but needs at least 1"
@@ -66,14 +66,14 @@ class Structural(LeastSquares):
         super().__init__(name, hierarchy, options)
         self.covariance = covariance(hierarchy)
 
-    def rule(self, residuals: Residuals | None, absent: Flags | None) -> "Projected":
+    def rule(self, residuals: Residuals | None, absent: Flags | None) -> Projected:
         return Projected(self, residuals, self.covariance, absent)
 
 
 class GivenCovariance(Structural):
     """W is the user's. Without residuals, it is taken for the errors' covariance."""
 
-    def rule(self, residuals: Residuals | None, absent: Flags | None) -> "Projected":
+    def rule(self, residuals: Residuals | None, absent: Flags | None) -> Projected:
         return (ProjectedGaussian if residuals is None else Projected)(self, residuals, self.covariance, absent)
 
 
@@ -90,7 +90,7 @@ class Estimated(LeastSquares):
         super().__init__(name, hierarchy, options)
         self._estimate = estimate
 
-    def rule(self, residuals: Residuals, absent: Flags | None) -> "Projected":
+    def rule(self, residuals: Residuals, absent: Flags | None) -> Projected:
         return Projected(self, residuals, self._estimate(self.hierarchy, residuals), absent)
 
 
@@ -98,12 +98,12 @@ class Unshrunk(LeastSquares):
     inputs = ("residuals",)
     uses_correlations = True
 
-    def rule(self, residuals: Residuals, absent: Flags | None) -> "Projected":
+    def rule(self, residuals: Residuals, absent: Flags | None) -> Projected:
         return Projected(self, residuals, unshrunk(self.hierarchy, residuals), absent)
 
 
 class Shrunk(Unshrunk):
-    def rule(self, residuals: Residuals, absent: Flags | None) -> "Projected":
+    def rule(self, residuals: Residuals, absent: Flags | None) -> Projected:
         intensity = shrinkage_intensity(residuals)
         rule = Projected(self, residuals, shrunk(residuals, intensity), absent)
         rule.intensity = intensity

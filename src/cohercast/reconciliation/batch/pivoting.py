@@ -4,7 +4,7 @@ Each round pins the nodes that are out of bounds, frees the pinned ones that pul
 a few rounds, but may cycle, chiefly where aggregates have bounds. An interior-point method then finds the pins.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from cohercast.reconciliation.batch.bounds import Bounds
 from cohercast.reconciliation.batch.pins import PinnedRows, Pinning, select
 from cohercast.reconciliation.projection import Projection
 
-Sides: TypeAlias = NDArray[np.int8]  # -1 at the lower bound, 1 at the upper, and 0 if free
+type Sides = NDArray[np.int8]  # -1 at the lower bound, 1 at the upper, and 0 if free
 
 _ROUNDING = 1e-10
 _PATIENCE = 3  # rounds without fewer violations

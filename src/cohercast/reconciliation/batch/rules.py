@@ -72,7 +72,7 @@ class Method(ABC):
         return row, node, f"which {self.name} needs"
 
     @abstractmethod
-    def fit(self, residuals: Residuals | None, history: Any) -> "Rule": ...
+    def fit(self, residuals: Residuals | None, history: Any) -> Rule: ...
 
 
 class Rule(ABC):
@@ -95,7 +95,7 @@ class Rule(ABC):
     def past_errors(self, residuals: Residuals) -> Floats:
         """One row for each of the residuals', in the form that `leaf_errors` takes."""
 
-    def without(self, absent: Flags | None) -> "Rule":
+    def without(self, absent: Flags | None) -> Rule:
         """The rule for rows that lack forecasts of these nodes."""
         return self
 

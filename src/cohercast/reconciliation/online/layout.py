@@ -32,7 +32,7 @@ class Axis(NamedTuple):
         return both if self.second != self.split else [(slice(None), slice(len(self.labels)))]
 
     @property
-    def unpadded(self) -> "Axis":
+    def unpadded(self) -> Axis:
         return Axis(self.labels, len(self.labels))
 
 
@@ -57,7 +57,7 @@ def padded(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def packed_start(row: "int | Integers", unit: int) -> "int | Integers":
+def packed_start(row: int | Integers, unit: int) -> int | Integers:
     """Where a row of a lower triangle starts, each row being padded."""
     blocks, rest = divmod(row, unit)
     return unit * (blocks + 1) * (unit * blocks + 2 * rest) // 2

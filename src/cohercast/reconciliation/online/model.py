@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -28,14 +28,13 @@ _LONE_PAD = 8  # as in members.h
 _FEW_NODES = 256  # up to which a whole block of ticks stays in the nearest cache
 
 Constants = Mapping[str, Mapping[str, Any]]
-_Result = TypeVar("_Result")
-_BY_HIERARCHY: "WeakKeyDictionary[Hierarchy, dict[tuple[str, int], Any]]" = WeakKeyDictionary()
+_BY_HIERARCHY: WeakKeyDictionary[Hierarchy, dict[tuple[str, int], Any]] = WeakKeyDictionary()
 
 
-def _shared(form: "Callable[[Model], _Result]") -> "Callable[[Model], _Result]":
+def _shared[Result](form: Callable[[Model], Result]) -> Callable[[Model], Result]:
     """For what depends on the hierarchy and the padding alone, so that its reconcilers form it once."""
 
-    def get(model: "Model") -> Any:
+    def get(model: Model) -> Any:
         if (key := (form.__name__, model.unit)) not in model.formed:
             model.formed[key] = form(model)
         return model.formed[key]

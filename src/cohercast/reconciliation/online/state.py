@@ -47,7 +47,7 @@ class State:
                 for memory in others:
                     model.state.view(memory, name)[...] = initial
 
-    def copy(self) -> "State":
+    def copy(self) -> State:
         old = self.model
         model = Model(old.hierarchy, old.settings, old.regressors, old.takes_stated, old.constants)
         with self.engine:

@@ -27,6 +27,9 @@ cdef struct Operator:
     const double* values
 
 
+ctypedef void (*Product)(const Operator* matrix, const real* source, real* target) noexcept nogil
+
+
 cdef inline void apply_sparse(const Operator* matrix, const real* source, real* target) noexcept nogil:
     cdef Py_ssize_t i, place, stop
     cdef real even, odd
@@ -81,16 +84,15 @@ cdef inline void apply(
     const Operator* matrix, const real* source, Py_ssize_t inputs, real* target, Py_ssize_t padded
 ) noexcept nogil:
     """target <- matrix source, for a source without NaN. The caller gives the sizes, which may be constants to it."""
+    cdef Product[4] products
     if matrix.form == DENSE and padded > 8:
         combine_rows(target, source, matrix.table, True, inputs, padded, 2)
     elif matrix.form == DENSE:
         combine_rows(target, source, matrix.table, True, inputs, padded, 4 if LANES == 8 else 2)
-    elif matrix.form == ROW_SPANS:
-        apply_row_spans(matrix, source, target)
-    elif matrix.form == COLUMN_SPANS:
-        apply_column_spans(matrix, source, target)
-    else:
-        apply_sparse(matrix, source, target)
+    else:  # called through a table, or every caller would hold a copy of all three
+        products[<int>ROW_SPANS], products[<int>COLUMN_SPANS] = apply_row_spans, apply_column_spans
+        products[<int>SPARSE] = apply_sparse
+        products[<int>matrix.form](matrix, source, target)
 
 
 cdef inline void apply_to_each(

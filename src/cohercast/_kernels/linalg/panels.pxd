@@ -6,7 +6,7 @@
 from cohercast._kernels.linalg.systems cimport SMALLEST_PIVOT
 from cohercast._kernels.linalg.vectors cimport add_scaled, copy, dot, fill, update_rows
 from cohercast._kernels.platform.lanes cimport LANES, splat, transpose, vec
-from cohercast._kernels.platform.members cimport fused
+from cohercast._kernels.platform.members cimport fused_less
 
 
 cdef extern from *:
@@ -33,7 +33,7 @@ cdef inline void subtract_tile(
         for i in range(4):
             factor = splat(left[i])
             for j in range(width):
-                tile[i][j] = fused(-factor, (<const vec*>right)[j], tile[i][j])
+                tile[i][j] = fused_less(factor, (<const vec*>right)[j], tile[i][j])
         left, right = left + step, right + step
     for i in range(4):
         for j in range(width):

@@ -4,7 +4,7 @@
 # A system is M's lower triangle, row by row with each row padded, and then x.
 
 from cohercast._kernels.platform.lanes cimport LANES, lane, splat, vec, where_above
-from cohercast._kernels.platform.members cimport GROUP, PAD, WIDTH, fused, real, transpose_nodes
+from cohercast._kernels.platform.members cimport GROUP, PAD, WIDTH, fused_less, real, transpose_nodes
 
 
 cdef extern from *:
@@ -64,8 +64,8 @@ cdef inline void update_column_pair(
             left[r], right[r] = row[r][j], row[r][j + 1]
         for t in range(j):
             for r in range(4):
-                left[r] = fused(-row[r][t], first[t], left[r])
-                right[r] = fused(-row[r][t], second[t], right[r])
+                left[r] = fused_less(row[r][t], first[t], left[r])
+                right[r] = fused_less(row[r][t], second[t], right[r])
         for r in range(4):
             row[r][j], row[r][j + 1] = left[r], right[r]
 
@@ -87,7 +87,7 @@ cdef inline void eliminate_in_blocks(vec* matrix, const int* starts, Py_ssize_t 
         pivot = row[j]
         for t in range(j):
             first[t], second[t] = row[t] * inverse[t], matrix[starts[j + 1] + t] * inverse[t]
-            pivot = fused(-row[t], first[t], pivot)
+            pivot = fused_less(row[t], first[t], pivot)
         inverse[j] = invert_pivot(pivot, inverse[j])
         if j:
             update_column_pair(matrix, starts, j, p + 1, first, second)
@@ -97,14 +97,14 @@ cdef inline void eliminate_in_blocks(vec* matrix, const int* starts, Py_ssize_t 
         value = matrix[starts[j + 1] + j] * inverse[j]
         for i in range(j + 1, p + 1):
             row = matrix + starts[i] + j
-            row[1] = fused(-row[0], value, row[1])
+            row[1] = fused_less(row[0], value, row[1])
         inverse[j + 1] = invert_pivot(matrix[starts[j + 1] + j + 1], inverse[j + 1])
     for j in range(p - 1, -1, -1):
         value = z[j] * inverse[j]
         z[j] = value
         row = matrix + starts[j]
         for t in range(j):
-            z[t] = fused(-row[t], value, z[t])
+            z[t] = fused_less(row[t], value, z[t])
 
 
 cdef inline vec in_lanes(const double* values, Py_ssize_t j, bint alone) noexcept nogil:
@@ -125,10 +125,10 @@ cdef inline void eliminate_in_registers(
         for j in range(i):
             scaled[j] = in_lanes(system, row + j, alone)
             for t in range(j):
-                scaled[j] = fused(-scaled[t], lower[j][t], scaled[j])
+                scaled[j] = fused_less(scaled[t], lower[j][t], scaled[j])
             lower[i][j] = scaled[j] * inverse[j]
-            pivot = fused(-scaled[j], lower[i][j], pivot)
-            z[i] = fused(-z[j], lower[i][j], z[i])
+            pivot = fused_less(scaled[j], lower[i][j], pivot)
+            z[i] = fused_less(z[j], lower[i][j], z[i])
         inverse[i] = invert_pivot(pivot, threshold)
         row += (i // PAD + 1) * PAD
     for i in range(p):
@@ -139,7 +139,7 @@ cdef inline void eliminate_in_registers(
         else:
             (<vec*>solution)[i] = z[i]
         for t in range(i):
-            z[t] = fused(-lower[i][t], z[i], z[t])
+            z[t] = fused_less(lower[i][t], z[i], z[t])
 
 
 cdef inline void eliminate_few(

@@ -107,6 +107,7 @@ HELPER vec load_floats(const float *p) { return _mm512_cvtps_pd(_mm256_loadu_ps(
 HELPER vec load_first(const double *p, ptrdiff_t n) { return _mm512_maskz_loadu_pd((1 << n) - 1, p); }
 HELPER void store_first(double *p, vec v, ptrdiff_t n) { _mm512_mask_storeu_pd(p, (1 << n) - 1, v); }
 HELPER vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_pd(a, b, c); }
+HELPER vec less_product(vec a, vec b, vec c) { return _mm512_fnmadd_pd(a, b, c); }
 HELPER unsigned lanes_above(vec a, vec b) { return _mm512_cmp_pd_mask(a, b, _CMP_GT_OQ); }
 HELPER double lane_sum(vec v) {
     __m256d half = _mm512_castpd512_pd256(v) + _mm512_extractf64x4_pd(v, 1);
@@ -122,6 +123,7 @@ HELPER vec load_floats(const float *p) { return _mm256_cvtps_pd(_mm_loadu_ps(p))
 HELPER vec load_first(const double *p, ptrdiff_t n) { return _mm256_maskload_pd(p, FIRST(n)); }
 HELPER void store_first(double *p, vec v, ptrdiff_t n) { _mm256_maskstore_pd(p, FIRST(n), v); }
 HELPER vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_pd(a, b, c); }
+HELPER vec less_product(vec a, vec b, vec c) { return _mm256_fnmadd_pd(a, b, c); }
 HELPER unsigned lanes_above(vec a, vec b) { return _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_GT_OQ)); }
 HELPER double lane_sum(vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 #else
@@ -148,8 +150,10 @@ HELPER void store_first(double *p, vec v, ptrdiff_t n) {
 }
 #if defined(__aarch64__) && LANES == 2
 HELPER vec multiply_add(vec a, vec b, vec c) { return vfmaq_f64(c, a, b); }
+HELPER vec less_product(vec a, vec b, vec c) { return vfmsq_f64(c, a, b); }
 #else
 HELPER vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+HELPER vec less_product(vec a, vec b, vec c) { return c - a * b; }
 #endif
 HELPER unsigned lanes_above(vec a, vec b) {
     return (lane(a, 0) > lane(b, 0)) | (lane(a, LANES - 1) > lane(b, LANES - 1)) << (LANES - 1);

@@ -7,6 +7,7 @@
 typedef unsigned Members;
 #define widen(value) ((value) - (vec){0})
 #define fused(a, b, c) multiply_add(widen(a), widen(b), c)
+#define fused_less(a, b, c) less_product(widen(a), widen(b), c)
 
 #if defined(COHERCAST_MEMBER_LANES)
 typedef vec real;

@@ -27,6 +27,7 @@ cdef extern from "members.h" nogil:
 
     vec widen(real value)
     vec fused(vec a, vec b, vec c)  # a b + c. The compiler fuses nothing itself, so that both builds round alike
+    vec fused_less(vec a, vec b, vec c)  # c - a b
     Members above_anywhere(vec a, vec b)
     real node_sum(vec v)
     vec next_nodes(vec a, vec b)

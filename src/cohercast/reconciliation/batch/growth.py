@@ -127,4 +127,4 @@ def _mean(values: Floats) -> Floats:
 
 
 def _ratio(above: NDArray[np.floating], below: NDArray[np.floating]) -> Floats:
-    return np.divide(above, below, out=np.zeros(above.shape), where=below > 0)
+    return np.asarray(np.divide(above, below, out=np.zeros(above.shape), where=below > 0), float)

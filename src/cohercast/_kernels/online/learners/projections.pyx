@@ -11,7 +11,7 @@ from cohercast._kernels.linalg.systems cimport SMALLEST_PIVOT, eliminate_in_bloc
 from cohercast._kernels.linalg.operators cimport Operator
 from cohercast._kernels.online.stage cimport SIZE_AWARE, TOP_DOWN, Block, Projector, Shape, Tick
 from cohercast._kernels.platform.lanes cimport LANES, lane, splat, vec, where_above
-from cohercast._kernels.platform.members cimport fused
+from cohercast._kernels.platform.members cimport fused, fused_less
 
 import numpy as np
 
@@ -137,7 +137,7 @@ cdef class Projections(Projector):
         for j in range(self.sparse - 1, -1, -1):
             value = z[j]
             for entry in range(self.starts[j + 1] - 1, self.starts[j], -1):
-                value = fused(-lower[entry], z[self.rows[entry]], value)
+                value = fused_less(lower[entry], z[self.rows[entry]], value)
             z[j] = value
         for j in range(self.shape.k):
             x[self.elimination_order[j]] = z[j]
@@ -178,6 +178,6 @@ cdef class Projections(Projector):
                 row = row_of(matrix, rows[a])
                 column[a] = row[j]
                 (<vec*>(scratch + self.at.lower))[first + a] = factor = row[j] * inverse
-                z[rows[a]] = fused(-factor, forward, z[rows[a]])
+                z[rows[a]] = fused_less(factor, forward, z[rows[a]])
                 for b in range(a + 1):
-                    row[rows[b]] = fused(-factor, column[b], row[rows[b]])
+                    row[rows[b]] = fused_less(factor, column[b], row[rows[b]])

@@ -84,8 +84,9 @@ $(VENV)/.installed: $(VENV)/.build $(SOURCES)
 	$(PIP) --no-build-isolation -Cbuild-dir=build/main '.[demo]'
 	touch $@
 
+# The test packages go first, since they may change NumPy, and with it the build.
 $(VENV)/.tests: $(VENV)/.build
-	$(PIP) --group test  # first, as it may change NumPy, and with it the build
+	$(PIP) --group test
 	$(PIP) --no-build-isolation -Cbuild-dir=build/main '.[all]'
 	touch $@
 

@@ -1,5 +1,6 @@
-"""Other versions of Python, free threading, and Arm64 under emulation."""
+"""Python 3.15, free threading, and Arm64 under emulation."""
 
+import os
 import shlex
 import sys
 from importlib.metadata import version
@@ -8,7 +9,6 @@ import pytest
 
 from tests.environments import (
     BOTH_JOBS,
-    INTERFACE_TESTS,
     QUICK_BUILD,
     ROOT,
     TEST_TOOLS,
@@ -30,30 +30,31 @@ KERNEL_TESTS = (
 NOT_EMULATED = ("fork", "ctrl_c", "_threads", "report", "files", "white_noise", "far_more_rows")
 
 
-@needs("micromamba")
-@pytest.mark.parametrize("release", ["3.12", "3.13"])
-def test_later_pythons(release, tmp_path):
-    base = from_conda_forge(tmp_path / "conda", f"python={release}")
-    environment = Environment.with_packages(tmp_path, *QUICK_BUILD, f"{ROOT}[all]", *TEST_TOOLS, base=base)
-    environment.passes([*INTERFACE_TESTS, "threads", "saved", "migration", "signatures", "files"])
+def with_pyfftw_from_source(folder, python, *packages):
+    """For a Python that pyfftw has no wheel for."""
+    prefix = folder / "conda"
+    base = from_conda_forge(prefix, python, "fftw")
+    fftw = {"PYFFTW_INCLUDE": f"{prefix}/include", "PYFFTW_LIB_DIR": f"{prefix}/lib", "LD_RUN_PATH": f"{prefix}/lib"}
+    # The cache would keep a wheel that links to this folder.
+    cache = {"PIP_CACHE_DIR": str(folder / "cache")}
+    return Environment.with_packages(folder, *QUICK_BUILD, *packages, base=base, COHERCAST_DATA="", **fftw, **cache)
 
 
 @needs("micromamba")
-def test_the_newest_python_passes_every_quick_test(tmp_path):
-    base = from_conda_forge(tmp_path / "conda", "python=3.14")
-    packages = (*QUICK_BUILD, f"{ROOT}[all]", f"--group={ROOT}/pyproject.toml:test", "cython")
-    environment = Environment.with_packages(tmp_path, *packages, base=base, COHERCAST_DATA="")
-    environment.passes(file.stem.removeprefix("test_") for file in sorted(ROOT.glob("tests/test_*.py")))
+def test_python_3_15_with_the_latest_numpy(tmp_path):
+    """numba would hold NumPy back, so the tests that need it are left out."""
+    tools = (*TEST_TOOLS, "utilsforecast", "scoringrules", "psutil")
+    environment = with_pyfftw_from_source(tmp_path, "python=3.15", f"{ROOT}[all]", *tools)
+    environment.variables["PATH"] = f"{environment.interpreter.parent}{os.pathsep}{os.environ['PATH']}"
+    names = {file.stem.removeprefix("test_") for file in ROOT.glob("tests/test_*.py")}
+    environment.passes(sorted(names - {"embedding", "peers"}))
 
 
 @needs("micromamba")
 def test_free_threading(tmp_path):
-    """pyfftw has no wheel for it, and so is built too. It asks for the GIL, which PYTHON_GIL=0 overrules."""
-    prefix = tmp_path / "conda"
-    base = from_conda_forge(prefix, "python-freethreading=3.14", "fftw")
-    fftw = {"PYFFTW_INCLUDE": f"{prefix}/include", "PYFFTW_LIB_DIR": f"{prefix}/lib", "LD_RUN_PATH": f"{prefix}/lib"}
-    packages = ("--no-cache-dir", *QUICK_BUILD, f"{ROOT}[frames]", "pytest", "hypothesis")
-    environment = Environment.with_packages(tmp_path, *packages, base=base, **fftw)
+    """pyfftw asks for the GIL, which PYTHON_GIL=0 overrules."""
+    packages = (f"{ROOT}[frames]", "pytest", "hypothesis")
+    environment = with_pyfftw_from_source(tmp_path, "python-freethreading=3.14", *packages)
     program = """
 import importlib, pkgutil, sys, cohercast
 for module in pkgutil.walk_packages(cohercast.__path__, "cohercast."):

@@ -6,7 +6,7 @@ from cohercast._kernels.platform.members cimport GROUP, PAD
 
 
 cdef inline void advance_by_shape(ThisStage stage, const Block* block) noexcept nogil:
-    cdef bint few_inputs = GROUP == 1 and LANES > 2 and stage.shape.p_padded == PAD  # narrower vectors make longer loops
+    cdef bint few_inputs = GROUP == 1 and LANES > 2 and stage.shape.p_padded == PAD  # two lanes make long loops
     if few_inputs and stage.shape.m_padded == 2 * PAD:
         advance_block(stage, with_constant_sizes(stage.shape, 2), block)
     elif few_inputs and stage.shape.m_padded == 3 * PAD:

@@ -1,6 +1,8 @@
 """Long and large runs."""
 
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import psutil
@@ -16,6 +18,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("settings", [{}, {"forgetting": 0.99, "strength": 2.0}], ids=str)
 def test_a_hundred_million_ticks(settings):
+    """In a new process: in a heap that other tests have left ragged, even a steady loop's memory creeps up."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        pool.submit(soak, settings).result()
+
+
+def soak(settings):
     r, out, memory = cc.OnlineReconciler(TREE, **settings), None, []
     for base, observed, expected_gaps in chunks(100_000_000 // CHUNK):
         out = r.run(base, observed, out=out)

@@ -100,12 +100,13 @@ class Ridges:
         self.agg, self.settings, self.rule, self.holding = agg, settings, rule, holding
         self.held, self.age = None, 0
         self.forgetting = np.resize(rule.forgetting, len(rule.strength))
-        self.rows, self.weights = [], np.zeros((len(rule.strength), 0))
+        self.rows, self.weights = np.zeros(0), np.zeros((len(rule.strength), 0))
 
     def learn(self, row, lesson, missing, leaf_mse):
         reach = np.where(leaf_mse > 0, self.rule.largest_imputed * np.sqrt(leaf_mse), np.inf)
         errors = np.where(missing, np.clip(row.candidates[0], -reach, reach), lesson.target[len(self.agg) :])
-        self.rows.append(np.r_[row.row_variance, row.inputs, errors])
+        new = np.r_[row.row_variance, row.inputs, errors]
+        self.rows = np.vstack([self.rows.reshape(-1, len(new)), new])
         past = self.weights * self.forgetting[:, None] * lesson.decay
         self.weights = np.column_stack([past, np.full(len(past), lesson.weight)])
         if self.settings.window:
@@ -114,7 +115,7 @@ class Ridges:
     def present_prior(self, variances, overlap):
         """D, the regressors' mean squares, and each ridge's strength."""
         k, m = self.agg.shape
-        squares = np.array([row[1 + k : -m] for row in self.rows]) ** 2
+        squares = self.rows[..., 1 + k : -m] ** 2
         power = over(self.weights[0] @ squares, self.weights[0].sum())
         return variances, power, np.where(self.rule.grows, np.sqrt(overlap), 1) * self.rule.strength
 

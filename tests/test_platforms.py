@@ -27,7 +27,10 @@ KERNEL_TESTS = (
     *("windows", "batch", "scoring", "long_windows", "reference_error", "properties"),
 )
 # QEMU 7 aborts when a forked child starts a thread. The others take long and run no further kernel.
-NOT_EMULATED = ("fork", "ctrl_c", "_threads", "report", "files", "white_noise", "far_more_rows")
+NOT_EMULATED = (
+    *("fork", "ctrl_c", "_threads", "report", "files", "white_noise", "far_more_rows"),
+    *("too_large_for_the_cache", "reference_solver", "cover_again"),
+)
 
 
 def with_pyfftw_from_source(folder, python, *packages):

@@ -80,7 +80,7 @@ $(VENV)/.build: pyproject.toml
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.build $(SOURCES)
-	@echo 'Building cohercast; the first time takes a minute or two.'
+	@echo 'Building cohercast; the first time takes a few minutes.'
 	$(PIP) --no-build-isolation -Cbuild-dir=build/main '.[demo]'
 	touch $@
 

@@ -4,7 +4,6 @@ python -m benches.daily ITEMS DAYS [REACH]
 """
 
 import json
-import resource
 import sys
 import tempfile
 import time
@@ -47,7 +46,8 @@ def measure(items, days, reach=None):
             assert np.isfinite(result["m/online-hi-80"]).all()
             found = {"nodes": len(h.nodes), "reach": live.reach, "file": path.stat().st_size, **seconds}
             del live, result
-    return found | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+    # getrusage would give the peak of the process that started this one, if that was higher.
+    return found | {"peak": int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024}
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ KERNEL_TESTS = (
     *("online", "online_hard_inputs", "twin", "intervals", "feedback", "combining", "migration", "fleets"),
     *("windows", "batch", "scoring", "long_windows", "reference_error", "properties"),
 )
-# QEMU 7 aborts when a forked child starts a thread. The others take long and run no further kernel.
+# QEMU 7 aborts when a forked child starts a thread. The others take too long under it.
 NOT_EMULATED = (
     *("fork", "ctrl_c", "_threads", "report", "files", "white_noise", "far_more_rows"),
     *("too_large_for_the_cache", "reference_solver", "cover_again"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -34,8 +34,6 @@ STYLE: Any = {
 }
 _MOST_LINES, _MOST_POINTS, _MOST_CHANNELS = 10, 4000, 40
 _GREY = "#666666"
-
-Arguments = ParamSpec("Arguments")
 
 
 def _styled[**Arguments](draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
